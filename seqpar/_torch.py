@@ -1,0 +1,111 @@
+"""Every private torch name that seqpar uses, so that a torch upgrade has one file to check."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.autograd.graph import Node
+from torch.distributed import ProcessGroup
+from torch.distributed.distributed_c10d import _resolve_process_group
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode", "pytree"]
+
+could_nest = torch._nested_tensor_from_mask_left_aligned
+cpu_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+device_flash = torch.ops.aten._flash_attention_forward.default
+device_flash_backward = torch.ops.aten._flash_attention_backward.default
+
+# The classes, by module, that the pickled index of a torch.distributed.checkpoint is made of.
+CHECKPOINT_INDEX_NAMES = {
+    "torch": ["Size"],
+    "torch.serialization": ["_get_layout"],
+    "torch.distributed.checkpoint.filesystem": ["_StorageInfo"],
+    "torch.distributed.checkpoint.metadata": (
+        "Metadata MetadataIndex StorageMeta TensorStorageMetadata ChunkStorageMetadata TensorProperties "
+        "_MEM_FORMAT_ENCODING"
+    ).split(),
+}
+
+
+def group_named(name: str) -> ProcessGroup:
+    return _resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def device_types(group: ProcessGroup) -> list[str]:
+    """The kinds of device whose tensors `group` can carry."""
+    return [device.type for device in group._device_types]
+
+
+def profiled(name: str) -> AbstractContextManager:
+    """A named range in profiles, which costs nothing when no profiler runs."""
+    return torch.profiler.record_function(name) if torch.autograd._profiler_enabled() else nullcontext()
+
+
+def function_modes() -> list:
+    return _get_current_function_mode_stack()
+
+
+def no_torch_function() -> AbstractContextManager:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def forward_hooks(module: torch.nn.Module, *, before: bool = True) -> list[Callable[..., Any]]:
+    return [*(module._forward_pre_hooks.values() if before else ()), *module._forward_hooks.values()]
+
+
+def is_fake(x: object) -> bool:
+    """Whether `x` has a shape and no values, as in a plan or a trace."""
+    return isinstance(x, FakeTensor)
+
+
+def in_fake_mode() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def fake_tensor_mode() -> FakeTensorMode:
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def start_fake_job(ranks: int) -> None:
+    """A default process group whose collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+
+
+def base_of(x: torch.Tensor) -> torch.Tensor:
+    """The tensor of which `x` is a view, or `x`."""
+    return x if x._base is None else x._base
+
+
+def version_of(x: torch.Tensor) -> int:
+    """It rises with each change in place."""
+    return x._version
+
+
+def saved_tensor_hooks() -> object:
+    """The innermost pack and unpack hooks, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes in the order in which a thread makes them."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def with_recompile_limit(compiled: Callable[..., Any], limit: int) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch._dynamo.config.patch(recompile_limit=limit):
+            return compiled(*args, **kwargs)
+
+    return call

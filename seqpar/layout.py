@@ -1,0 +1,321 @@
+"""The immutable description of one batch: its length, documents and padding, and which tokens each rank holds."""
+
+from __future__ import annotations
+
+import gc
+import operator
+import zlib
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from seqpar.agreement import Claim, agree, fingerprint
+from seqpar.collectives.moves import Pieces
+from seqpar.errors import SeqparError
+from seqpar.handles import behind, give_handle
+from seqpar.mesh import Mesh, MeshLike, resolve
+from seqpar.opaque import body, opaque
+from seqpar.partition.order import Runs, balance, joined, portion
+from seqpar.partition.spans import spans, split_evenly
+
+_MEMO_SIZE = 32
+T = TypeVar("T")
+DocLens = Sequence[Sequence[int]] | Sequence[int] | Tensor
+# The layouts under a ring that have cut a tensor or given their positions.
+_cutters: WeakSet[Layout] = WeakSet()
+
+
+class Layout:
+    """One batch of `seq_len` tokens per row, split over the ranks of an SP group. Building one costs no communication.
+
+    doc_lens: for each batch row, the lengths of its packed documents; a flat list holds for every row.
+    padding_mask: [B, S], true or 1 on real tokens.
+    shard_lens: the number of consecutive tokens on each rank. By default they differ by at most one.
+
+    Under a ring, and without `shard_lens`, a rank's tokens are not consecutive: they are chosen, by the documents, so
+    that causal work is even. Cut all tensors of a batch with the layout that their attention gets.
+    """
+
+    seq_len: int
+    doc_lens: tuple[tuple[int, ...], ...] | None
+    shard_lens: tuple[int, ...]
+    batch_size: int | None  # None where the layout fits any batch
+    mesh: Mesh
+    _runs: tuple[Runs, ...]  # each rank's tokens
+    _order_given: bool  # by shard_lens
+    _padding: Tensor | None
+    _memo: dict[Hashable, Any]
+    _agreed: set[Hashable]
+    _handle: Tensor  # how a compiled graph gets the layout
+
+    def __init__(
+        self,
+        seq_len: int,
+        doc_lens: DocLens | None = None,
+        padding_mask: Tensor | None = None,
+        *,
+        shard_lens: Sequence[int] | None = None,
+        mesh: MeshLike | None = None,
+    ) -> None:
+        mesh = resolve(mesh)
+        (seq_len,) = _counts("seq_len", [seq_len])
+        if seq_len == 0:
+            raise SeqparError("seq_len=0: a sequence needs at least one token. Drop empty batches.")
+        docs, doc_rows = _documents(doc_lens, seq_len)
+        padding = _padding(padding_mask, seq_len)
+        if padding is not None and doc_rows not in (None, len(padding)):
+            raise SeqparError(
+                f"doc_lens has {doc_rows} rows and padding_mask has {len(padding)}. Give one per batch row."
+            )
+        shards = split_evenly(seq_len, mesh.sp_size) if shard_lens is None else _counts("shard_lens", shard_lens)
+        if len(shards) != mesh.sp_size or sum(shards) != seq_len:
+            raise SeqparError(
+                f"shard_lens={list(shards)} must give a length for each of the {mesh.sp_size} ranks and add up to "
+                f"seq_len={seq_len}."
+            )
+        batch_size = doc_rows if padding is None else len(padding)
+        vars(self).update(seq_len=seq_len, doc_lens=docs, shard_lens=shards, batch_size=batch_size, mesh=mesh)
+        vars(self).update(_runs=_order(shards, docs, mesh.ulysses_size if shard_lens is None else mesh.sp_size))
+        vars(self).update(_order_given=shard_lens is not None, _padding=padding, _memo={}, _agreed=set())
+        give_handle(self)
+
+    @property
+    def padding_mask(self) -> Tensor | None:
+        """bool [B, S] on the host, true on real tokens."""
+        return None if self._padding is None else self._padding.clone()
+
+    @property
+    def local_len(self) -> int:
+        """The number of tokens on this rank."""
+        return self.shard_lens[self.mesh.sp_rank]
+
+    @property
+    def positions(self) -> Tensor:
+        """Where this rank's tokens stand in the whole sequence: int64 [S_local] on the mesh's device."""
+        if torch.compiler.is_compiling():
+            return _positions(self._handle, self.local_len, self.mesh.device)
+        self._note_cut()
+        return index_of(self._runs[self.mesh.sp_rank], self.mesh.device)
+
+    def shard(self, x: Tensor, dim: int) -> Tensor:
+        """This rank's tokens of the whole tensor `x`, as a copy that does not keep `x` alive."""
+        if torch.compiler.is_compiling() and x.shape[dim] == self.seq_len:
+            return x.index_select(dim, _positions(self._handle, self.local_len, x.device))
+        dim = _token_dim("shard", x, dim, self.seq_len, f"the whole sequence of {self.seq_len}")
+        self._note_cut()
+        runs = self._runs[self.mesh.sp_rank]
+        if len(runs) > 1:
+            return x.index_select(dim, memo(self, ("mine", x.device), lambda: index_of(runs, x.device))).contiguous()
+        return x.narrow(dim, runs[0].start if runs else 0, self.local_len).clone(memory_format=torch.contiguous_format)
+
+    def gather(self, x: Tensor, dim: int) -> Tensor:
+        """All tokens in their first order, from every rank's shard `x`. Backward sums over the group."""
+        if torch.compiler.is_compiling():
+            shape = [self.seq_len if d == dim % x.ndim else size for d, size in enumerate(x.shape)]
+            return opaque("Layout.gather", [shape], x, self=self, x=x, dim=dim)[0]
+
+        def describe() -> Claim:
+            at = _token_dim("gather", x, dim, self.local_len, f"this rank's {self.local_len} of {self.seq_len}")
+            shape = tuple("tokens" if d == at else size for d, size in enumerate(x.shape))
+            return Claim(
+                {"shape": shape, "dtype": x.dtype, "requires_grad": x.requires_grad and torch.is_grad_enabled()}
+            )
+
+        agree_once(self, "Layout.gather", describe)
+        if self.mesh.sp_size == 1:
+            return x
+        whole = Pieces(dim % x.ndim, self.shard_lens, self.mesh.sp_group).all_gather(x)
+        if is_consecutive(self):
+            return whole
+        back = memo(self, ("back", x.device), lambda: index_of(sum(self._runs, ()), x.device).argsort())
+        return whole.index_select(dim, back)
+
+    def _note_cut(self) -> None:
+        if self.mesh.ring_size > 1:
+            _cutters.add(self)
+
+    @cached_property
+    def _text(self) -> str:
+        parts = [f"seq_len={self.seq_len}"]
+        if self.doc_lens is not None:
+            parts.append(f"doc_lens={_brief([list(row) for row in self.doc_lens])}")
+        if self._padding is not None:
+            parts.append(f"padding_mask={fingerprint(self._padding)}")
+        if self.shard_lens != split_evenly(self.seq_len, self.mesh.sp_size):
+            parts.append(f"shard_lens={_brief(list(self.shard_lens))}")
+        if self.mesh.ring_size > 1:
+            parts.append(f"order={zlib.crc32(repr(self._runs).encode()):08x}")
+        return f"Layout({', '.join(parts)})"
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"A Layout is immutable, so {name} cannot be set. Build a new one.")
+
+    def __deepcopy__(self, memo: dict) -> Layout:
+        return self
+
+
+body("Layout.gather")(Layout.gather)
+
+
+@torch.library.custom_op("seqpar::positions", mutates_args=())
+def _positions(handle: Tensor, count: int, device: torch.device) -> Tensor:
+    return behind(handle).positions.to(device)
+
+
+_positions.register_fake(lambda handle, count, device: torch.empty(count, dtype=torch.int64, device=device))
+
+
+def in_order_of(layout: Layout, doc_lens: DocLens | None, padding_mask: Tensor | None) -> Layout:
+    """Other documents and padding for the tokens that `layout` has cut."""
+    other = Layout(layout.seq_len, doc_lens, padding_mask, shard_lens=layout.shard_lens, mesh=layout.mesh)
+    vars(other).update(_runs=layout._runs)
+    give_handle(other)
+    return other
+
+
+def is_consecutive(layout: Layout) -> bool:
+    """Whether joining the shards in the order of the ranks gives the sequence."""
+    return memo(layout, "consecutive", lambda: layout._runs == _order(layout.shard_lens, None, len(layout.shard_lens)))
+
+
+def member_runs(layout: Layout, mesh: Mesh) -> list[Runs]:
+    """The tokens of each member of the ring, once its ranks have exchanged."""
+    size = mesh.ulysses_size
+    return [joined(sum(layout._runs[start : start + size], ())) for start in range(0, mesh.sp_size, size)]
+
+
+def index_of(runs: Runs, device: torch.device | str) -> Tensor:
+    return torch.cat([torch.arange(run.start, run.stop, device=device) for run in runs or [range(0)]])
+
+
+def agree_once(
+    layout: Layout, what: str, describe: Callable[[], Claim], options: Callable[[], dict[str, object]] = dict
+) -> None:
+    """Check this rank's arguments, and compare them with the other ranks' the first time `layout` meets their kind.
+
+    `options` are compared along with them, but may then change from layer to layer without another comparison.
+    """
+
+    def kind() -> Hashable:
+        return what, *describe().facts.items()
+
+    # Once the group has agreed on a layout, its ranks no longer listen on the host, so a refusal stays local.
+    if layout._agreed and kind() in layout._agreed:
+        return
+    agree(layout.mesh.sp_group, what, lambda: Claim({"layout": layout, **describe().facts, **options()}))
+    layout._agreed.add(kind())
+
+
+def memo(layout: Layout, key: Hashable, build: Callable[[], T]) -> T:
+    """`build()`, computed once for all the layers that share `layout`."""
+    if key not in layout._memo:
+        if len(layout._memo) >= _MEMO_SIZE:  # a layout that lives for a whole run may meet a new kv_layout each step
+            del layout._memo[next(iter(layout._memo))]
+        with torch.inference_mode(False):
+            layout._memo[key] = build()
+    return layout._memo[key]
+
+
+def check_layout(name: str, layout: object, mesh: Mesh, batch: int, tokens: int | None) -> None:
+    """Refuse a layout that does not describe a tensor with `batch` rows and `tokens` tokens on this rank."""
+    if not isinstance(layout, Layout):
+        raise SeqparError(f"{name} is a {type(layout).__name__}. Pass a seqpar.Layout, or None.")
+    if layout.mesh.sp_group is not mesh.sp_group or layout.mesh.ring_size != mesh.ring_size:
+        raise SeqparError(f"{name} was built for another mesh than this call's. Build it with the same mesh=.")
+    if tokens not in (None, layout.local_len):
+        raise SeqparError(
+            f"Got {tokens} tokens, but {name} gives this rank {layout.local_len} of {layout.seq_len}. Cut the inputs "
+            "with layout.shard(x, dim), and check the order of their dims."
+        )
+    if layout.batch_size not in (None, batch):
+        raise SeqparError(
+            f"{name} describes {layout.batch_size} rows, but the batch has {batch}. Give one per batch row."
+        )
+
+
+def check_order(name: str, layout: Layout | None, mesh: Mesh, tokens: int) -> None:
+    """Refuse `tokens` that only a layout of another order can have cut. No layout stands for consecutive pieces."""
+    if mesh.ring_size == 1 or (layout is not None and layout._order_given):
+        return
+
+    def stranger() -> str | None:
+        found = [each for each in _cutters if each.mesh.sp_group is mesh.sp_group and each.local_len == tokens]
+        fits = any(is_consecutive(each) if layout is None else each._runs == layout._runs for each in found)
+        return repr(found[0]) if found and not fits else None
+
+    if stranger():
+        gc.collect()  # a layout that is garbage already must not decide
+    if cutter := stranger():
+        raise SeqparError(
+            f"Got {name}={layout}, but these {tokens} tokens seem to have been cut by {cutter}, which under a ring "
+            "gives this rank other tokens. Pass the layout that cut these tensors; for consecutive pieces, pass "
+            "Layout(seq_len, shard_lens=...)."
+        )
+
+
+def _order(shards: tuple[int, ...], docs: tuple[tuple[int, ...], ...] | None, member_size: int) -> tuple[Runs, ...]:
+    members = [shards[start : start + member_size] for start in range(0, len(shards), member_size)]
+    held = balance(tuple(map(sum, members)), docs) if len(members) > 1 else [(range(sum(shards)),)]
+    return tuple(portion(runs, part) for runs, sizes in zip(held, members, strict=True) for part in spans(sizes))
+
+
+def _brief(value: list) -> str:
+    text = str(value)
+    return text if len(text) <= 60 else f"{text[:40]}... with checksum {zlib.crc32(text.encode()):08x}"
+
+
+def _counts(name: str, values: Any) -> tuple[int, ...]:
+    try:
+        counts = tuple(operator.index(value) for value in values)
+        if all(count >= 0 for count in counts):
+            return counts
+    except TypeError:
+        pass
+    raise SeqparError(f"{name} holds {values!r:.80}. It counts tokens: use whole numbers from 0 up.")
+
+
+def _documents(doc_lens: Any, seq_len: int) -> tuple[tuple[tuple[int, ...], ...] | None, int | None]:
+    """The lengths row by row, and the number of batch rows that they demand."""
+    if doc_lens is None:
+        return None, None
+    doc_lens = doc_lens.tolist() if hasattr(doc_lens, "tolist") else doc_lens
+    if not isinstance(doc_lens, Sequence) or not doc_lens:
+        raise SeqparError(f"doc_lens={doc_lens!r} lists no documents. Pass lengths per row, such as [[3, 5], [8]].")
+    nested = isinstance(doc_lens[0], Sequence) or getattr(doc_lens[0], "ndim", 0) > 0
+    rows = tuple(_counts("doc_lens", row) for row in (doc_lens if nested else [doc_lens]))
+    for index, row in enumerate(rows):
+        if sum(row) != seq_len:
+            raise SeqparError(
+                f"The documents of row {index} add up to {sum(row)} tokens, but seq_len={seq_len}. Every token needs a "
+                "document: list trailing padding as one more."
+            )
+    return rows, len(rows) if nested else None
+
+
+def _padding(mask: Tensor | None, seq_len: int) -> Tensor | None:
+    if mask is None:
+        return None
+    mask = torch.as_tensor(mask).detach().cpu()
+    if mask.ndim != 2 or mask.shape[1] != seq_len:
+        raise SeqparError(f"padding_mask has shape {list(mask.shape)}. Pass the whole batch's mask, [B, {seq_len}].")
+    if not ((mask == 0) | (mask == 1)).all():
+        raise SeqparError("padding_mask holds values other than 0 and 1. Mark real tokens True and padding False.")
+    return mask != 0
+
+
+def _token_dim(method: str, x: Tensor, dim: int, length: int, expected: str) -> int:
+    if not isinstance(x, Tensor):
+        raise SeqparError(f"Layout.{method} got a {type(x).__name__}. Pass a tensor.")
+    if not isinstance(dim, int) or not -x.ndim <= dim < x.ndim or x.shape[dim] != length:
+        raise SeqparError(
+            f"Layout.{method} got shape {list(x.shape)} and dim={dim!r}, but that dim must hold {expected} tokens. "
+            "Check dim, and that the layout is this batch's."
+        )
+    return dim % x.ndim

@@ -1,0 +1,345 @@
+"""The process groups of a job, and the registry that supplies a default."""
+
+from __future__ import annotations
+
+import atexit
+import math
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from functools import partial
+from itertools import groupby
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from seqpar._torch import device_types
+from seqpar.agreement import Claim, add_host_twin, agree, peers_alive, share
+from seqpar.errors import SeqparError
+from seqpar.handles import give_handle
+
+T = TypeVar("T")
+# The number of head chunks whose exchange hides behind each other's attention; 1 or False for none.
+Overlap = int | Literal["auto"]
+
+
+@dataclass(frozen=True, eq=False)
+class Mesh:
+    """This rank's place in a job: the `sp` axis splits one batch's tokens, the `dp` axis holds different batches.
+
+    Within `sp`, each `ulysses_size` consecutive ranks trade tokens for heads, and are one member of a ring.
+    """
+
+    sp_size: int
+    sp_rank: int
+    dp_size: int
+    dp_rank: int
+    device: torch.device
+    sp_group: ProcessGroup = field(repr=False)
+    dp_group: ProcessGroup | None = field(repr=False)
+    device_mesh: DeviceMesh = field(repr=False)
+    ring_size: int = 1
+    ulysses_group: ProcessGroup | None = field(default=None, repr=False)  # None where this rank is alone in it
+    overlap: Overlap = "auto"
+    # With ring="auto": the meshes with longer rings, for layers with fewer heads than `ulysses_size`.
+    _narrower: tuple[Mesh, ...] = field(default=(), repr=False)
+
+    def __post_init__(self) -> None:
+        give_handle(self)
+
+    @property
+    def ulysses_size(self) -> int:
+        return self.sp_size // self.ring_size
+
+    @property
+    def ring_rank(self) -> int:
+        return self.sp_rank // self.ulysses_size
+
+    @classmethod
+    def from_device_mesh(cls, device_mesh: DeviceMesh, sp: str = "sp", dp: str = "dp") -> Mesh:
+        """Use the axes named `sp` and, if there is one, `dp`. A mesh with a single axis needs no names."""
+        axes = device_mesh.mesh_dim_names or ()
+        if sp not in axes and device_mesh.ndim > 1:
+            raise SeqparError(
+                f"The DeviceMesh has the axes {axes} and none is named {sp!r}. Name the axis that splits the sequence: "
+                "Mesh.from_device_mesh(device_mesh, sp=NAME)."
+            )
+        sp_group = device_mesh.get_group(sp if sp in axes else 0)
+        dp_group = device_mesh.get_group(dp) if dp in axes and device_mesh.ndim > 1 else None
+        return cls._build(device_mesh, sp_group, dp_group)
+
+    @classmethod
+    def from_group(cls, sp_group: ProcessGroup, dp_group: ProcessGroup | None = None) -> Mesh:
+        """Use process groups that exist already. Without `dp_group`, dp_size is 1."""
+        if not isinstance(sp_group, ProcessGroup):
+            raise SeqparError(f"sp_group={sp_group!r} is not a process group that this rank belongs to. Pass its own.")
+        device_mesh = DeviceMesh.from_group(sp_group, _device_type(sp_group), mesh_dim_names=("sp",))
+        return cls._build(device_mesh, sp_group, dp_group)
+
+    @classmethod
+    def _build(cls, device_mesh: DeviceMesh, sp_group: ProcessGroup, dp_group: ProcessGroup | None) -> Mesh:
+        device = torch.device(device_mesh.device_type)
+        if device.type != "cpu":
+            device = torch.device(device.type, torch.accelerator.current_device_index())
+            # NCCL lets a batch of sends leave ranks out only after the group has run a collective with all of them.
+            dist.all_reduce(torch.zeros(1, device=device), group=sp_group)
+        add_host_twin(sp_group, _registry.timeout)
+        dp_size, dp_rank = (1, 0) if dp_group is None else (dp_group.size(), dp_group.rank())
+        sizes = sp_group.size(), sp_group.rank(), dp_size, dp_rank
+        return cls(*sizes, device, sp_group, dp_group, device_mesh, ulysses_group=sp_group if sizes[0] > 1 else None)
+
+    def arranged(self, ring: int = 1, *, ulysses_group: ProcessGroup | None = None, overlap: Overlap = "auto") -> Mesh:
+        """The same ranks with a ring of `ring` members. All ranks of the SP group call this.
+
+        Members of several ranks need `ulysses_group`: this rank's sp_size / ring consecutive ranks of the SP group.
+        """
+
+        def describe() -> Claim:
+            claim = check_sizes(self.sp_size, ring, self.sp_size, overlap)
+            if not isinstance(ring, int):
+                raise SeqparError(f"ring={ring!r} needs seqpar.init, which makes the groups. Pass a number here.")
+            size = self.sp_size // ring
+            ranks = dist.get_process_group_ranks(self.sp_group)[self.sp_rank // size * size :][:size]
+            if ring > 1 and size > 1 and (not ulysses_group or dist.get_process_group_ranks(ulysses_group) != ranks):
+                raise SeqparError(f"ring={ring} needs ulysses_group=, a process group of the ranks {ranks}.")
+            return claim
+
+        agree(self.sp_group, "Mesh.arranged", describe)
+        group = None if ring == self.sp_size else self.sp_group if ring == 1 else ulysses_group
+        if group is not None and ring > 1 and self.device.type != "cpu":
+            dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+        return replace(self, ring_size=ring, ulysses_group=group, overlap=overlap, _narrower=())
+
+    def __deepcopy__(self, memo: dict) -> Mesh:
+        # Process groups cannot be copied, and the copy of a model belongs on the same ranks.
+        return self
+
+
+MeshLike = Mesh | DeviceMesh | ProcessGroup
+
+
+@dataclass
+class _Registry:
+    default: Mesh | None = None
+    world: ProcessGroup | None = None
+    started_world: bool = False
+    timeout: timedelta | None = None
+    built: dict[object, Any] = field(default_factory=dict)
+
+
+_registry = _Registry()
+
+
+def init(
+    sp: int | None = None,
+    ring: int | Literal["auto"] = 1,
+    *,
+    heads: int | None = None,
+    overlap: Overlap = "auto",
+    device: str | None = None,
+    timeout: float | timedelta | None = None,
+) -> Mesh:
+    """Arrange the job's ranks in groups of `sp` consecutive ones, and make that the default mesh. All ranks call this.
+
+    Joins the process group that exists, starts one from a launcher's environment, or runs as a single process.
+    `ring` members pass keys around, each made of sp / ring ranks that trade tokens for heads. "auto" keeps a member
+    within a node and within the query heads of each layer; given `heads`, layouts are balanced for that count.
+    `overlap` is the number of head chunks in which the exchange is hidden behind attention; 1 or False for none.
+    `device` is a device type such as "cpu"; the default is the accelerator, if there is one. `timeout`, in seconds, is
+    how long a rank waits for a silent peer.
+    """
+    global _registry
+    if _registry.world is not dist.group.WORLD:
+        _registry = _Registry()
+    if timeout is not None:
+        _registry.timeout = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
+    if not dist.is_initialized():
+        _start_world(device)
+    world = _registry.world = dist.group.WORLD
+    assert world is not None
+    device_type = device or _device_type(world)
+    _claim_device(device_type)
+    add_host_twin(world, _registry.timeout)
+    size = world.size() if sp is None else sp
+
+    def describe() -> Claim:
+        if heads is not None and not _is_count(heads):
+            raise SeqparError(f"heads={heads!r} is not a number of query heads. Use a whole number from 1 up.")
+        return Claim({**check_sizes(size, ring, world.size(), overlap).facts, "heads": heads})
+
+    agree(world, "seqpar.init", describe)
+    if ring == "auto":
+        on_node = math.gcd(size, _ranks_per_node(world))
+        widths = [n for n in range(min(on_node, heads or on_node), 0, -1) if on_node % n == 0]
+        widths = [n for n in widths if widths[0] % n == 0]
+    else:
+        widths = [size // ring]
+
+    def build() -> Mesh:
+        flat = _built((size, device_type), lambda: _grid(world.size() // size, size, device_type))
+        groups = [_built(n, partial(_consecutive, n)) if 1 < n < size else None for n in widths]
+        meshes = [
+            flat.arranged(size // n, ulysses_group=g, overlap=overlap) for n, g in zip(widths, groups, strict=True)
+        ]
+        return replace(meshes[0], _narrower=tuple(meshes[1:]))
+
+    _registry.default = _built((size, device_type, overlap, overlap is True, *widths), build)
+    return _registry.default
+
+
+def for_heads(mesh: Mesh, heads: int) -> Mesh:
+    """`mesh`, unless it was made with ring="auto" and would leave ranks without a query head."""
+    return next((each for each in (mesh, *mesh._narrower) if each.ulysses_size <= heads), mesh)
+
+
+def is_initialized() -> bool:
+    """Whether there is a default mesh."""
+    return _registry.default is not None and _registry.world is dist.group.WORLD
+
+
+def get_mesh() -> Mesh:
+    """The mesh of the latest `init`."""
+    if _registry.default is None or not is_initialized():
+        raise SeqparError("seqpar has no default mesh yet. Call seqpar.init() on every rank first, or pass mesh=.")
+    return _registry.default
+
+
+def destroy() -> None:
+    """Forget the default mesh. The process group ends too, if `init` started it."""
+    global _registry
+    if _registry.started_world and _registry.world is dist.group.WORLD:
+        dist.destroy_process_group()
+        _registry = _Registry()
+    _registry.default = None
+
+
+@contextmanager
+def as_default(mesh: Mesh) -> Iterator[None]:
+    before = _registry.default, _registry.world
+    _registry.default, _registry.world = mesh, dist.group.WORLD
+    try:
+        yield
+    finally:
+        _registry.default, _registry.world = before
+
+
+def resolve(mesh: MeshLike | None) -> Mesh:
+    """What a `mesh=` argument stands for."""
+    if mesh is None:
+        return get_mesh()
+    if isinstance(mesh, Mesh):
+        return mesh
+    if not isinstance(mesh, DeviceMesh | ProcessGroup):
+        raise SeqparError(
+            f"mesh={mesh!r} is not a mesh. Pass a seqpar.Mesh, a DeviceMesh or this rank's process group."
+        )
+    key = tuple(mesh.get_all_groups()) if isinstance(mesh, DeviceMesh) else mesh
+    if key not in _registry.built:
+        _registry.built[key] = Mesh.from_device_mesh(mesh) if isinstance(mesh, DeviceMesh) else Mesh.from_group(mesh)
+    return _registry.built[key]
+
+
+def check_sizes(sp: int, ring: int | str, world: int, overlap: Overlap = "auto") -> Claim:
+    """Refuse sizes that do not fit a job of `world` ranks."""
+    if not _is_count(sp):
+        raise SeqparError(f"sp={sp!r} is not a number of ranks. Use a whole number from 1 up, or None for all ranks.")
+    if world % sp:
+        raise SeqparError(
+            f"sp={sp} does not divide the {world} rank{'s' * (world > 1)} of this job. Use sp={_divisors(world)}, or "
+            f"launch a multiple of {sp} ranks."
+        )
+    if ring != "auto" and not (_is_count(ring) and sp % int(ring) == 0):
+        raise SeqparError(f"ring={ring!r} does not divide sp={sp}. Use ring={_divisors(sp)}, or 'auto'.")
+    if overlap != "auto" and not (isinstance(overlap, bool) or _is_count(overlap)):
+        raise SeqparError(f"overlap={overlap!r} is not a number of head chunks. Use 'auto', False, or 1 and up.")
+    return Claim({"sp": sp, "ring": ring, "overlap": overlap})
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= 1
+
+
+def _divisors(count: int) -> str:
+    return " or ".join(", ".join(str(n) for n in range(1, count + 1) if count % n == 0).rsplit(", ", 1))
+
+
+def _built(key: object, build: Callable[[], T]) -> T:
+    """Groups are made once for each shape and timeout."""
+    if (key, _registry.timeout) not in _registry.built:
+        _registry.built[key, _registry.timeout] = build()
+    return _registry.built[key, _registry.timeout]
+
+
+def _grid(dp: int, sp: int, device_type: str) -> Mesh:
+    device_mesh = init_device_mesh(device_type, (dp, sp), mesh_dim_names=("dp", "sp"))
+    if _registry.timeout is not None:
+        for group in device_mesh.get_all_groups():
+            group.set_timeout(_registry.timeout)
+    return Mesh.from_device_mesh(device_mesh)
+
+
+def _consecutive(size: int) -> ProcessGroup:
+    return dist.new_subgroups(size, timeout=_registry.timeout)[0]
+
+
+def _ranks_per_node(world: ProcessGroup) -> int:
+    """The most consecutive ranks that always share a node."""
+    # Containers on different machines may have one host name, so the launcher's numbering of nodes counts too.
+    node = socket.gethostname(), os.environ.get("GROUP_RANK") or os.environ.get("CROSS_RANK")
+    return math.gcd(*(len(list(ranks)) for _, ranks in groupby(share(world, node))))
+
+
+def _accelerator_type() -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    # Apple's MPS has no collectives.
+    return "cpu" if accelerator is None or accelerator.type == "mps" else accelerator.type
+
+
+def _device_type(group: ProcessGroup) -> str:
+    return _accelerator_type() if _accelerator_type() in device_types(group) else "cpu"
+
+
+def _claim_device(device_type: str) -> None:
+    if device_type == "cpu":
+        return
+    if device_type != _accelerator_type():
+        raise SeqparError(f"device={device_type!r} is not available here. Use {_accelerator_type()!r}.")
+    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.accelerator.device_count()
+    # A device other than the first is the caller's own choice, and a rank that sees one device has no choice.
+    if torch.accelerator.current_device_index() == 0 and count > 1:
+        if index >= count:
+            raise SeqparError(
+                f"Local rank {index} has no device: this machine has {count}. Launch one rank per device."
+            )
+        torch.accelerator.set_device_index(index)
+
+
+def _start_world(device_type: str | None) -> None:
+    device_type = device_type or _accelerator_type()
+    _claim_device(device_type)
+    backend = dist.get_default_backend_for_device(device_type)
+    launched = {name: name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")}
+    if all(launched.values()):
+        with peers_alive("start-up"):
+            dist.init_process_group(backend, timeout=_registry.timeout)
+    elif os.environ.get("WORLD_SIZE", "1") != "1":
+        missing = ", ".join(name for name, present in launched.items() if not present)
+        raise SeqparError(f"WORLD_SIZE is set but {missing} is not. Launch with torchrun or deepspeed, which set all.")
+    else:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    _registry.started_world = True
+
+
+@atexit.register
+def _leave() -> None:
+    if _registry.world is not None and _registry.world.size() > 1:
+        # A gloo thread frees the last collective's tensors under the GIL, and aborts if Python is gone by then.
+        time.sleep(0.1)
+    destroy()

@@ -1,0 +1,95 @@
+"""Which tokens each member of a ring holds, so that all have the same causal work."""
+
+import heapq
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
+
+from seqpar.partition.spans import spans
+
+# Ranges of the sequence, in ascending order.
+Runs = tuple[range, ...]
+Documents = tuple[tuple[int, ...], ...]
+
+# Finer blocks balance better, and cost more kernel calls and messages.
+GOOD_ENOUGH = 1.04
+SMALLEST_BLOCK, MOST_BLOCKS = 16, 128
+
+
+@lru_cache(maxsize=16)
+def balance(sizes: tuple[int, ...], docs: Documents | None) -> tuple[Runs, ...]:
+    """Runs of `sizes[m]` tokens in all for member m: as few as even out the work of the rows with these documents.
+
+    One document gives the zigzag, in which each member has an early block and the matching late one.
+    """
+    work = _work_before(docs or ((sum(sizes),),))
+
+    def busiest(order: tuple[Runs, ...]) -> int:
+        return max(sum(work(run.stop) - work(run.start) for run in runs) for runs in order)
+
+    best, blocks = tuple(joined([span]) for span in spans(sizes)), 2
+    load, mean = busiest(best), work(sum(sizes)) / len(sizes)
+    while load > GOOD_ENOUGH * mean and blocks <= max(2, min(min(sizes) // SMALLEST_BLOCK, MOST_BLOCKS)):
+        order = _deal(sizes, blocks, work)
+        if busiest(order) < load:
+            best, load = order, busiest(order)
+        blocks *= 2
+    return best
+
+
+def joined(runs: Iterable[range]) -> Runs:
+    """Ranges that are sorted by their start, without the empty ones, and with those that touch made one."""
+    result: list[range] = []
+    for run in filter(None, runs):
+        if result and run.start <= result[-1].stop:
+            result[-1] = range(result[-1].start, max(run.stop, result[-1].stop))
+        else:
+            result.append(run)
+    return tuple(result)
+
+
+def portion(runs: Runs, part: range) -> Runs:
+    """The runs of the tokens `part`, counted along `runs`."""
+    starts = accumulate(map(len, runs), initial=0)
+    return joined(run[max(part.start - at, 0) : max(part.stop - at, 0)] for run, at in zip(runs, starts, strict=False))
+
+
+def _work_before(docs: Documents) -> Callable[[int], int]:
+    """The number of query-key pairs of the queries before a position, over all rows."""
+    rows = [
+        (list(accumulate(row, initial=0)), list(accumulate((n * (n + 1) // 2 for n in row), initial=0))) for row in docs
+    ]
+
+    def work(position: int) -> int:
+        total = 0
+        for starts, before in rows:
+            doc = bisect_right(starts, position) - 1
+            inside = position - starts[doc]
+            total += before[doc] + inside * (inside + 1) // 2
+        return total
+
+    return work
+
+
+def _deal(sizes: Sequence[int], blocks: int, work: Callable[[int], int]) -> tuple[Runs, ...]:
+    """Give each member `blocks` blocks: the dearest that is left goes to whoever has the least work."""
+    count = blocks * len(sizes)
+    edges = [sum(sizes) * i // count for i in range(count + 1)]
+    costs = [after - before for before, after in pairwise(map(work, edges))]
+    owners, waiting = [0] * count, [(0, member, blocks) for member in range(len(sizes))]
+    for block in sorted(range(count), key=lambda block: -costs[block]):
+        load, owners[block], left = heapq.heappop(waiting)
+        if left > 1:
+            heapq.heappush(waiting, (load + costs[block], owners[block], left - 1))
+
+    # Each member needs exactly its size, so a block may end a token before or after the edge that was planned.
+    order: list[list[range]] = [[] for _ in sizes]
+    owed, at = list(sizes), 0
+    for owner, edge in zip(owners, edges[1:], strict=True):
+        size, spare = divmod(owed[owner], blocks - len(order[owner]))
+        size += bool(spare) and at + size < edge
+        order[owner].append(range(at, at + size))
+        owed[owner] -= size
+        at += size
+    return tuple(map(joined, order))

@@ -1,0 +1,86 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+import seqpar
+from seqpar import SeqparError
+
+
+def _grid(_):
+    mesh, rank = seqpar.init(sp=2), dist.get_rank()
+    assert seqpar.is_initialized()
+    assert seqpar.get_mesh() is mesh is seqpar.init(sp=2)
+    assert (mesh.sp_size, mesh.sp_rank, mesh.dp_size, mesh.dp_rank) == (2, rank % 2, 2, rank // 2)
+    assert mesh.device_mesh.mesh_dim_names == ("dp", "sp")
+    sums = [seqpar.collectives.reduce(torch.tensor(rank), axis).item() for axis in ("sp", "dp")]
+    assert seqpar.init().sp_size == 4
+    seqpar.destroy()
+    assert not seqpar.is_initialized()
+    assert dist.is_initialized()
+    return sums
+
+
+def test_an_sp_group_is_consecutive_ranks(pool):
+    assert pool.run(4, _grid) == [[1, 2], [1, 4], [5, 2], [5, 4]]
+
+
+def _refusals(_):
+    x = torch.ones(1, 1, 1, 1)
+    for use in (
+        seqpar.get_mesh,
+        lambda: seqpar.Layout(4),
+        lambda: seqpar.attention(x, x, x),
+        lambda: seqpar.collectives.copy(x),
+    ):
+        with pytest.raises(SeqparError, match=r"seqpar\.init\(\)"):
+            use()
+    with pytest.raises(SeqparError, match=r"sp=3 does not divide the 4 ranks of this job[.] Use sp=1, 2 or 4"):
+        seqpar.init(sp=3)
+    with pytest.raises(SeqparError, match="On rank 2: sp=0"):
+        seqpar.init(sp=0 if dist.get_rank() == 2 else 2)
+    with pytest.raises(SeqparError, match="sp: 4 on rank 0; 2 on ranks 1, 2, 3"):
+        seqpar.init(sp=2 if dist.get_rank() else 4)
+    with pytest.raises(SeqparError, match=r"ring=3 does not divide sp=4\. Use ring=1, 2 or 4"):
+        seqpar.init(ring=3)
+    with pytest.raises(SeqparError, match="overlap=0"):
+        seqpar.init(overlap=0)
+    assert not seqpar.is_initialized()
+    assert seqpar.init(sp=2).sp_size == 2
+
+
+def test_bad_meshes_and_use_before_init_are_refused_on_every_rank(pool):
+    pool.run(4, _refusals)
+
+
+def _own_mesh(_):
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("context", "data"))
+    with pytest.raises(SeqparError, match="none is named 'sp'"):
+        seqpar.Layout(3, mesh=grid)
+    mesh = seqpar.Mesh.from_device_mesh(grid, sp="context", dp="data")
+    assert (mesh.sp_rank, mesh.dp_rank) == divmod(dist.get_rank(), 2)
+    for given in (mesh, grid["context"], grid.get_group("context")):
+        assert seqpar.Layout(3, mesh=given).positions.tolist() == [[0, 1], [2]][mesh.sp_rank]
+    assert not seqpar.is_initialized()
+
+
+def test_a_mesh_can_come_from_the_users_own_groups(pool):
+    pool.run(4, _own_mesh)
+
+
+def test_one_process_needs_no_launcher_and_no_heavy_import():
+    program = """
+import sys, torch, seqpar
+assert not {"transformers", "deepspeed", "flash_attn"} & set(sys.modules)
+for _ in range(2):
+    mesh = seqpar.init()
+    x = torch.ones(1, 1, 3, 2)
+    print(mesh.sp_size, mesh.dp_size, seqpar.attention(x, x, x).sum().item())
+    seqpar.destroy()
+    assert not torch.distributed.is_initialized()
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.stdout.count("1 1 6.0\n") == 2, result.stderr
