@@ -1,0 +1,88 @@
+"""Which keys each query sees, as a description whose size is linear in the length."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from seqpar.partition.order import Documents
+from seqpar.partition.spans import spans
+from seqpar.partition.tiles import Band, Segment
+
+T = TypeVar("T")
+Rule = Callable[[range, range], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """Query document n sees the real keys of key document n, within `causal` and `window`.
+
+    Places count from the start of the document. A query that sees no key gives zeros.
+    """
+
+    q_len: int
+    kv_len: int
+    causal: bool = False
+    window: int | None = None
+    # Document lengths for each batch row, or one row for all. Both are given, or neither.
+    q_docs: Documents | None = None
+    kv_docs: Documents | None = None
+    # bool [B, kv_len] on the host, true on real keys.
+    padding: Tensor | None = None
+    # Queries and keys are the same tokens, so nobody reads the output at a padded key's place.
+    self_attention: bool = True
+    # Hides more: given some queries and keys, it returns bool [B, 1, queries, keys], true where visible.
+    rule: Rule | None = None
+    # In a piece of a ring's work, query i stands at the place of key i + offset.
+    offset: int = 0
+    _memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def band(self) -> Band:
+        return Band.of(self.causal, self.window, max(self.q_len, self.kv_len) + abs(self.offset))
+
+    @property
+    def windowed(self) -> bool:
+        return self.window is not None and self.window < max(self.q_len, self.kv_len) + abs(self.offset)
+
+    @cached_property
+    def ragged(self) -> bool:
+        """Whether documents or padding hide anything."""
+        docs = (*(self.q_docs or ()), *(self.kv_docs or ()))
+        return any(len(row) > 1 for row in docs) or (self.padding is not None and not bool(self.padding.all()))
+
+    @cached_property
+    def segments(self) -> list[Segment]:
+        """Every document that has queries and real keys."""
+        return list(self._segments())
+
+    def memo(self, key: Hashable, build: Callable[[], T]) -> T:
+        """`build()`, computed once for all the layers that share this mask."""
+        if key not in self._memo:
+            # A tensor born in inference mode could not be saved for a later backward pass.
+            with torch.inference_mode(False):
+                self._memo[key] = build()
+        return self._memo[key]
+
+    def real_keys(self, device: torch.device) -> Tensor:
+        """bool [B or 1, kv_len] on `device`."""
+        real = torch.ones(1, self.kv_len, dtype=torch.bool) if self.padding is None else self.padding
+        return self.memo(("real keys", device), lambda: real.to(device, copy=True))
+
+    def _segments(self) -> Iterator[Segment]:
+        q_docs, kv_docs = self.q_docs or ((self.q_len,),), self.kv_docs or ((self.kv_len,),)
+        padding = self.padding if self.padding is not None and not self.padding.all() else None
+        alike = padding is None and len(set(q_docs)) == len(set(kv_docs)) == 1
+        for row in range(1 if alike else max(len(q_docs), len(kv_docs), 0 if padding is None else len(padding))):
+            rows = slice(None) if alike else slice(row, row + 1)
+            for q, k in zip(spans(q_docs[row % len(q_docs)]), spans(kv_docs[row % len(kv_docs)]), strict=True):
+                shift, holes = k.start - q.start + self.offset, False
+                if padding is not None:
+                    real = padding[row, k.start : k.stop].nonzero().flatten() + k.start
+                    k = range(int(real[0]), int(real[-1]) + 1) if len(real) else range(0)
+                    holes = len(real) < len(k)
+                if q and k:
+                    yield Segment(rows, q, k, shift, holes)
