@@ -1,0 +1,123 @@
+"""Joint attention: a second stream of tokens, such as text beside image patches, that shares one softmax."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from seqpar.errors import SeqparError
+from seqpar.layout import Layout, check_layout, index_of, member_runs, memo
+from seqpar.mesh import Mesh
+from seqpar.parallel.inputs import Facts, describe_qkv
+from seqpar.parallel.options import paired_documents
+from seqpar.parallel.ulysses import Stream
+from seqpar.partition.order import Runs
+from seqpar.partition.schedule import Holdings
+
+
+@dataclass(frozen=True)
+class Joint:
+    """The second stream's q, k and v as [B, N, tokens, H]: whole and alike on every rank, or `sharded` by `layout`.
+
+    Its tokens stand before the main stream's if `first`, else after; with documents, within each pair of documents.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    layout: Layout | None = None
+    _: KW_ONLY
+    sharded: bool = False
+    first: bool = True
+
+
+def describe_joint(joint: Joint, main: Facts, mesh: Mesh) -> Facts:
+    """Refuse a stream that does not fit beside one with the facts `main`."""
+    facts, tokens = describe_qkv(joint.q, joint.k, joint.v), joint.q.shape[2]
+    for name, value in facts.items():
+        if name != "requires_grad" and value != main[name]:
+            raise SeqparError(f"The joint stream has {name} {value} and the main one {main[name]}. They must match.")
+    if joint.k.shape[2] != tokens:
+        raise SeqparError(f"The joint stream has {tokens} queries and {joint.k.shape[2]} keys. They must be as many.")
+    if joint.layout is not None:
+        check_layout("Joint.layout", joint.layout, mesh, len(joint.q), tokens if joint.sharded else None)
+        if not joint.sharded and tokens != joint.layout.seq_len:
+            raise SeqparError(
+                f"The joint stream has {tokens} tokens and its layout {joint.layout.seq_len}. Pass it whole, or say "
+                "sharded=True."
+            )
+    elif joint.sharded:
+        raise SeqparError(
+            "A sharded joint stream needs the layout that cut it. Pass Joint(q, k, v, layout, sharded=True)."
+        )
+    return {"joint stream": (repr(joint.layout or tokens), joint.sharded, joint.first, facts["requires_grad"])}
+
+
+class Joining:
+    """Two streams as one sequence."""
+
+    def __init__(self, main: Layout, joint: Joint, mesh: Mesh) -> None:
+        second = joint.layout or Layout(joint.q.shape[2], mesh=main.mesh)
+        qkv = [x.transpose(1, 2) for x in (joint.q, joint.k, joint.v)]
+        # In a ring every token belongs to one member, so a stream that came whole is cut here and gathered again.
+        self._cut_by = second if mesh.ring_size > 1 and not joint.sharded else None
+        qkv = qkv if self._cut_by is None else [second.shard(x, 1) for x in qkv]
+        self.stream = Stream(*qkv, *[second if joint.sharded else self._cut_by] * 2)  # type: ignore[arg-type]
+        self._step = -1 if joint.first else 1
+        a, b = (main, second)[:: self._step]
+        batch, device = len(joint.q), joint.q.device
+        key = "joined", joint.first, joint.layout or second.seq_len, batch, device, mesh.ring_size
+        self.layout, self.holdings, self._order = memo(main, key, lambda: _arrange(a, b, batch, device, mesh))
+
+    def attend(self, attend: Callable[[Tensor, Tensor, Tensor], Tensor], xs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The main and the joint output, from the main q, k, v and then the joint q, k, v, as [B, S, n, H]."""
+        joined = [torch.cat(list(pair[:: self._step]), 1) for pair in (xs[0::3], xs[1::3], xs[2::3])]
+        if self._order is not None:
+            joined = [x.take_along_dim(self._order[0], 1) for x in joined]
+        out = attend(*joined)
+        if self._order is not None:
+            out = out.take_along_dim(self._order[1], 1)
+        return out.split([x.shape[1] for x in xs[0::3]][:: self._step], 1)[:: self._step]
+
+    def finish(self, outs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return outs if self._cut_by is None else [outs[0], self._cut_by.gather(outs[1], 1)]
+
+
+def _arrange(
+    a: Layout, b: Layout, batch: int, device: torch.device, mesh: Mesh
+) -> tuple[Layout, Holdings, tuple[Tensor, Tensor] | None]:
+    """The joined layout, what each member holds of it, and the index that sorts this member's tokens and back."""
+    layout, places = _join(a, b, batch)
+    held = [
+        places[:, torch.cat([index_of(first, "cpu"), a.seq_len + index_of(second, "cpu")])].sort(dim=1)
+        for first, second in zip(member_runs(a, mesh), member_runs(b, mesh), strict=True)
+    ]
+    holdings = [[_runs_of(each.values[row]) for each in held] for row in range(len(places))]
+    order = held[mesh.ring_rank].indices
+    if (order.diff(dim=1) == 1).all():
+        return layout, holdings, None
+    return layout, holdings, (order[..., None, None].to(device), order.argsort(dim=1)[..., None, None].to(device))
+
+
+def _join(a: Layout, b: Layout, batch: int) -> tuple[Layout, Tensor]:
+    """The layout of both, and the place in it of a's tokens and then b's: [B or 1, S]. Documents interleave them."""
+    padding, length = None, a.seq_len + b.seq_len
+    if a.padding_mask is not None or b.padding_mask is not None:
+        masks = [torch.ones(batch, x.seq_len).bool() if x.padding_mask is None else x.padding_mask for x in (a, b)]
+        padding = torch.cat(masks, 1)
+    a_docs, b_docs = paired_documents(a, b, "the two streams")
+    if a_docs is None or b_docs is None:
+        return Layout(length, padding_mask=padding, mesh=a.mesh), torch.arange(length)[None]
+    rows = list(zip(a_docs, b_docs, strict=True)) * (batch // len(a_docs))
+    numbers = [torch.cat([torch.repeat_interleave(torch.tensor(lengths)) for lengths in row]) for row in rows]
+    order = torch.stack(numbers).argsort(dim=1, stable=True)
+    docs = [[x + y for x, y in zip(*row, strict=True)] for row in rows]
+    return Layout(length, docs, None if padding is None else padding.gather(1, order), mesh=a.mesh), order.argsort(
+        dim=1
+    )
+
+
+def _runs_of(places: Tensor) -> Runs:
+    parts = places.tensor_split((places.diff() != 1).nonzero().flatten() + 1)
+    return tuple(range(int(part[0]), int(part[-1]) + 1) for part in parts if len(part))

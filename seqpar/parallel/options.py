@@ -1,0 +1,115 @@
+"""The options of `seqpar.attention`: their checks, and their translation into a kernel's request."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+from seqpar.errors import SeqparError
+from seqpar.kernels import Kernel, Mask, Request
+from seqpar.kernels.choice import named
+from seqpar.kernels.mask import Rule
+from seqpar.layout import Layout, memo
+
+_DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
+
+
+@dataclass(frozen=True)
+class Options:
+    causal: bool = False
+    window: int | None = None
+    scale: float | None = None
+    dropout_p: float = 0.0
+    softcap: float | None = None
+    alibi_slopes: Tensor | None = None
+    sinks: Tensor | None = None
+    attn_mask: Tensor | None = None
+    kernel: str | Kernel = "auto"
+    rule: Rule | None = None
+
+    def check(self, q: Tensor, k: Tensor, v: Tensor) -> None:
+        """Refuse what can be told without the other ranks' lengths."""
+        if not q.dtype == k.dtype == v.dtype or q.dtype not in _DTYPES:
+            raise SeqparError(
+                f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}. Cast them all to one of float16, bfloat16, "
+                "float32 and float64."
+            )
+        if self.causal not in (True, False):
+            raise SeqparError(f"causal={self.causal!r} must be True or False.")
+        if self.window is not None and not (isinstance(self.window, Integral) and self.window >= 1):
+            raise SeqparError(f"window={self.window!r} must be a whole number from 1 up. Use None for no window.")
+        if self.scale is not None and not _is_number(self.scale):
+            raise SeqparError(f"scale={self.scale!r} must be a finite Python number. To learn one, multiply q by it.")
+        if not (_is_number(self.dropout_p) and 0 <= self.dropout_p <= 1):
+            raise SeqparError(f"dropout_p={self.dropout_p!r} must be a probability, from 0 to 1.")
+        if self.softcap is not None and not (_is_number(self.softcap) and self.softcap > 0):
+            raise SeqparError(f"softcap={self.softcap!r} must be a number above 0. Use None for no cap.")
+        for name, x in (("alibi_slopes", self.alibi_slopes), ("sinks", self.sinks)):
+            if x is not None and not (isinstance(x, Tensor) and x.shape == q.shape[1:2] and x.is_floating_point()):
+                raise SeqparError(
+                    f"{name} is {_summary(x)}. Pass a float tensor [{q.shape[1]}], with a value for every query head "
+                    "on every rank."
+                )
+        x = self.attn_mask
+        if x is not None and not (isinstance(x, Tensor) and 2 <= x.ndim <= 4 and x.dtype in (torch.bool, *_DTYPES)):
+            raise SeqparError(
+                f"attn_mask is {_summary(x)}. Pass a bool or float tensor that broadcasts to [B, N, S, S]."
+            )
+        if self.kernel != "auto":
+            named(self.kernel)
+
+    def facts(self) -> dict[str, object]:
+        return {name: _summary(value) for name, value in vars(self).items() if name != "rule"}
+
+    def request(self, q: Tensor, layout: Layout, kv_layout: Layout, *, ring: bool = False) -> Request:
+        """What to ask of a kernel, for all heads and the whole sequence."""
+        key = "mask", self.causal, self.window, self.rule, None if kv_layout is layout else kv_layout
+        mask = memo(layout, key, lambda: self._mask(layout, kv_layout))
+        slopes, sinks, bias = (
+            x if x is None else x.to(q.device) for x in (self.alibi_slopes, self.sinks, self.attn_mask)
+        )
+        if bias is not None:
+            whole = [len(q), q.shape[1], mask.q_len, mask.kv_len]
+            bias = bias[(None,) * (4 - bias.ndim)]
+            if any(size not in (1, wanted) for size, wanted in zip(bias.shape, whole, strict=True)):
+                raise SeqparError(
+                    f"attn_mask has shape {list(bias.shape)}, which does not broadcast to {whole}. Pass the mask of "
+                    "the whole sequence on every rank."
+                )
+        scale = q.shape[3] ** -0.5 if self.scale is None else float(self.scale)
+        return Request(mask, scale, float(self.dropout_p), self.softcap, slopes, sinks, bias, ring)
+
+    def _mask(self, layout: Layout, kv_layout: Layout) -> Mask:
+        q_docs, kv_docs = paired_documents(layout, kv_layout, "layout and kv_layout")
+        window = None if self.window is None else int(self.window)
+        lengths = layout.seq_len, kv_layout.seq_len
+        padding, same_tokens = kv_layout.padding_mask, kv_layout is layout
+        return Mask(*lengths, bool(self.causal), window, q_docs, kv_docs, padding, same_tokens, self.rule)
+
+
+def paired_documents(a: Layout, b: Layout, names: str) -> tuple[tuple[tuple[int, ...], ...] | None, ...]:
+    """The document lengths of two layouts whose n-th documents belong together, with as many rows each."""
+    if a.doc_lens is None and b.doc_lens is None:
+        return None, None
+    docs = [layout.doc_lens or ((layout.seq_len,),) for layout in (a, b)]
+    rows = max(map(len, docs))
+    docs = [rows_of_one * (rows // len(rows_of_one)) for rows_of_one in docs]
+    for row, (first, second) in enumerate(zip(*docs, strict=True)):
+        if len(first) != len(second):
+            raise SeqparError(
+                f"In row {row}, {names} have {len(first)} and {len(second)} documents. They are paired in order, so "
+                "give both as many; a length may be 0."
+            )
+    return tuple(docs)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and math.isfinite(value)
+
+
+def _summary(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"{value.dtype}{list(value.shape)}"
+    return str(float(value)) if isinstance(value, float) or type(value) is int else str(getattr(value, "name", value))

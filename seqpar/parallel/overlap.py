@@ -1,0 +1,35 @@
+"""How many chunks of heads the exchange is cut into, so that it hides behind attention."""
+
+from torch import Tensor
+
+from seqpar.kernels import Mask
+from seqpar.mesh import Mesh
+
+MOST_CHUNKS = 8
+# With fewer keys for each query, attention is too short to hide much, and chunks only add messages.
+FEWEST_KEYS = 1024
+# Queries times heads that keep a device busy: a GPU wants two blocks of 128 for each of some 130 multiprocessors.
+CPU_ROWS, DEVICE_ROWS = 4096, 32768
+
+
+def head_chunks(mesh: Mesh, q: Tensor, mask: Mask) -> int:
+    """For q as [B, N, S_local, H]. It reads only what all ranks have in common."""
+    if mesh.overlap != "auto" and mesh.overlap is not True:
+        return max(int(mesh.overlap), 1)
+    heads = q.shape[1] // mesh.ulysses_size
+    if mesh.overlap is True:
+        return MOST_CHUNKS
+    # Beside a ring the exchange stays within a node, and each chunk would repeat the ring's calls.
+    if mesh.ring_size > 1 or mesh.sp_size == 1 or mask.memo("keys", lambda: _mean_keys(mask)) < FEWEST_KEYS:
+        return 1
+    rows = len(q) * mask.q_len * heads
+    return max(min(rows // (CPU_ROWS if q.device.type == "cpu" else DEVICE_ROWS), MOST_CHUNKS), 1)
+
+
+def _mean_keys(mask: Mask) -> float:
+    band = mask.band
+    pairs = sum(
+        len(segment.q) * min(len(segment.k) // (1 + mask.causal), band.farthest - band.nearest + 1)
+        for segment in mask.segments
+    )
+    return pairs / max(sum(len(segment.q) for segment in mask.segments), 1)

@@ -1,0 +1,92 @@
+"""`seqpar.all_to_all`: the exchange on its own, for attention layers written by hand."""
+
+import torch
+from torch import Tensor
+
+from seqpar.agreement import Claim, agree
+from seqpar.collectives.exchange import HEADS, TOKENS, Split, exchange_as_op
+from seqpar.errors import SeqparError
+from seqpar.layout import Layout, agree_once, check_layout
+from seqpar.mesh import Mesh, MeshLike
+from seqpar.parallel.inputs import check_4d, mesh_for
+from seqpar.partition.spans import spans, split_evenly
+
+
+def all_to_all(
+    x: Tensor,
+    scatter_idx: int,
+    gather_idx: int,
+    name: str | None = None,
+    *,
+    layout: Layout | None = None,
+    heads: int | None = None,
+    mesh: MeshLike | None = None,
+) -> Tensor:
+    """(1, 2) turns [B, N, S_local, H] into [B, N_local, S, H], and (2, 1) turns it back. Backward swaps the two.
+
+    Heads are split evenly, the first ranks taking the remainder; so are tokens, unless `layout` says otherwise. The
+    ranks tell each other their sizes on the host at every call, unless `layout` is given and, for (2, 1), `heads` = N.
+    In compiled code, sizes that are not given must be equal on all ranks. `name` labels the call in profiles.
+    """
+    mesh = mesh_for(mesh, layout)
+    ranks = mesh.sp_size
+
+    def describe() -> Claim:
+        return _describe(x, scatter_idx, gather_idx, layout, heads, mesh)
+
+    compiling = torch.compiler.is_compiling()
+    if compiling:
+        describe()
+        gathered = [x.shape[gather_idx]] * ranks
+    elif layout is not None and (scatter_idx == HEADS or heads is not None):
+        agree_once(layout, "all_to_all", describe)
+        gathered = []
+    else:
+        counts = agree(
+            mesh.sp_group, "all_to_all", lambda: Claim({**describe().facts, "layout": layout}, [x.shape[gather_idx]])
+        )
+        gathered = [count for (count,) in counts]
+
+    if scatter_idx == HEADS:
+        split = Split(gathered if layout is None else layout.shard_lens, spans(split_evenly(x.shape[1], ranks)))
+    else:
+        tokens = split_evenly(x.shape[2], ranks) if layout is None else layout.shard_lens
+        split = Split(tokens, spans(gathered if heads is None else split_evenly(heads, ranks)))
+    return exchange_as_op([x], scatter_idx, [split], mesh.sp_group, name or "exchange", check=compiling)[0]
+
+
+def _describe(
+    x: Tensor, scatter_idx: int, gather_idx: int, layout: Layout | None, heads: int | None, mesh: Mesh
+) -> Claim:
+    check_4d("x", x)
+    if (scatter_idx, gather_idx) not in ((HEADS, TOKENS), (TOKENS, HEADS)):
+        raise SeqparError(
+            f"scatter_idx={scatter_idx!r} and gather_idx={gather_idx!r} are not the heads and tokens of [B, N, S, H]. "
+            "Use (1, 2) to gather the sequence and (2, 1) to split it again."
+        )
+    if mesh.ring_size > 1:
+        raise SeqparError(
+            f"all_to_all gives each rank the whole sequence, but this mesh has ring={mesh.ring_size}. Use ring=1, or "
+            "seqpar.attention."
+        )
+    if layout is not None:
+        check_layout("layout", layout, mesh, x.shape[0], x.shape[2] if scatter_idx == HEADS else None)
+        if scatter_idx == TOKENS and x.shape[2] != layout.seq_len:
+            raise SeqparError(f"x has {x.shape[2]} tokens, but (2, 1) splits the layout's whole {layout.seq_len}.")
+    if heads is not None:
+        share = heads if scatter_idx == HEADS else split_evenly(heads, mesh.sp_size)[mesh.sp_rank]
+        if x.shape[1] != share:
+            raise SeqparError(
+                f"x has {x.shape[1]} heads, but heads={heads} gives it {share}. Pass the count over all ranks."
+            )
+    return Claim(
+        {
+            "scatter_idx": scatter_idx,
+            "batch size": x.shape[0],
+            "heads": x.shape[1] if scatter_idx == HEADS else heads,
+            "length": x.shape[2] if scatter_idx == TOKENS else None,
+            "head size": x.shape[3],
+            "dtype": x.dtype,
+            "requires_grad": x.requires_grad and torch.is_grad_enabled(),
+        }
+    )

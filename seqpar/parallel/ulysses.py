@@ -1,0 +1,135 @@
+"""Ulysses: trade tokens for heads, attend over the whole sequence, and trade back."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from contextvars import ContextVar
+from functools import partial
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.overrides import handle_torch_function, has_torch_function
+
+from seqpar.collectives.exchange import HEADS, TOKENS, Split, exchange
+from seqpar.collectives.moves import Pieces
+from seqpar.collectives.pipeline import Chunks, Inbound, Outbound
+from seqpar.layout import Layout
+from seqpar.mesh import Mesh
+from seqpar.partition.heads import Heads, chunk_heads, regular_runs, split_heads
+from seqpar.randomness import draw_seed, seeded
+
+# Attention over whole sequences: q, k and v of every stream in turn and the query heads that they hold, to an output
+# for each stream. All are [B, S, n, H].
+Local = Callable[[Sequence[Tensor], range], Sequence[Tensor]]
+Tokens = tuple[int, ...]
+Attend = Callable[[], Sequence[Tensor]]
+# A checkpoint that keeps attention's results sets this, to run each call or to answer it from what it kept.
+detour: ContextVar[Callable[[Attend, torch.device], Sequence[Tensor]] | None] = ContextVar(
+    "seqpar_detour", default=None
+)
+
+
+class Stream(NamedTuple):
+    """q, k and v as [B, S_local, N, H] with their layouts; or, with no layouts, whole and alike on every rank."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    layout: Layout | None
+    kv_layout: Layout | None
+
+
+def ulysses(local: Local, streams: Sequence[Stream], mesh: Mesh, *, random: bool, chunks: int = 1) -> Sequence[Tensor]:
+    """Each stream's output, in one round there and one back for each of at most `chunks` chunks of heads.
+
+    `local` gets the tokens of this rank's member of the ring. `random` says that it may draw random numbers.
+    """
+    tensors = [x for stream in streams for x in stream[:3]]
+    # To `wrap` this is then one call, and it leaves alone the SDPA call inside, which has the whole sequence already.
+    if has_torch_function(tensors):
+        return handle_torch_function(ulysses, tensors, local, streams, mesh, random=random, chunks=chunks)
+    attend = partial(_exchange_around, local, streams, tensors, mesh, random, chunks)
+    through = detour.get()
+    return attend() if through is None else through(attend, tensors[0].device)
+
+
+def _exchange_around(
+    local: Local, streams: Sequence[Stream], tensors: list[Tensor], mesh: Mesh, random: bool, chunks: int
+) -> Sequence[Tensor]:
+    q_heads, kv_heads = streams[0].q.shape[2], streams[0].k.shape[2]
+    # Ranks are often seeded alike, and would then drop the same pattern from different heads.
+    with seeded(tensors[0].device, draw_seed(), mesh.sp_rank) if random and mesh.sp_size > 1 else nullcontext():
+        if (group := mesh.ulysses_group) is None:
+            return local(tensors, range(q_heads))
+        shares, per_kv = split_heads(q_heads, kv_heads, group.size()), q_heads // kv_heads
+        member = slice(mesh.ring_rank * group.size(), (mesh.ring_rank + 1) * group.size())
+        layouts = [layout for stream in streams for layout in (stream.layout, stream.kv_layout, stream.kv_layout)]
+        tokens = [None if layout is None else layout.shard_lens[member] for layout in layouts]
+        chunks = min(chunks, len(shares[-1].q))
+        if chunks > 1 and None not in tokens:
+            by_chunk = list(zip(*(chunk_heads(share, per_kv, chunks) for share in shares), strict=True))
+            return _in_chunks(local, tensors, cast(list[Tokens], tokens), by_chunk, per_kv, group)
+        q_spans, kv_spans = zip(*shares, strict=True)
+        whole = _to_heads(tensors, tokens, [q_spans, kv_spans, kv_spans] * len(streams), group)
+        outs = _attend(local, whole, shares[group.rank()], per_kv)
+        del whole
+        return _to_tokens(outs, tokens[::3], q_spans, group)
+
+
+def _to_heads(
+    xs: list[Tensor], tokens: Sequence[Tokens | None], spans: Sequence[Sequence[range]], group: ProcessGroup
+) -> list[Tensor]:
+    splits = {i: Split(counts, spans[i]) for i, counts in enumerate(tokens) if counts is not None}
+    arrived = iter(exchange([xs[i] for i in splits], HEADS, list(splits.values()), group, "qkv"))
+    mine = [span[group.rank()] for span in spans]
+    return [next(arrived) if i in splits else x.narrow(2, mine[i].start, len(mine[i])) for i, x in enumerate(xs)]
+
+
+def _to_tokens(
+    xs: Sequence[Tensor], tokens: Sequence[Tokens | None], spans: Sequence[range], group: ProcessGroup
+) -> list[Tensor]:
+    splits = {i: Split(counts, spans) for i, counts in enumerate(tokens) if counts is not None}
+    arrived = iter(exchange([xs[i] for i in splits], TOKENS, list(splits.values()), group, "out"))
+    by_heads = Pieces(2, [len(span) for span in spans], group)
+    return [next(arrived) if i in splits else by_heads.all_gather(x) for i, x in enumerate(xs)]
+
+
+def _in_chunks(
+    local: Local,
+    xs: list[Tensor],
+    tokens: list[Tokens],
+    by_chunk: list[tuple[Heads, ...]],
+    per_kv: int,
+    group: ProcessGroup,
+) -> Sequence[Tensor]:
+    """`by_chunk[c][r]` is what rank r attends with in chunk c. A KV head travels once, with its first readers."""
+    there = []
+    for before, shares in zip([None, *by_chunk], by_chunk, strict=False):
+        q = [share.q for share in shares]
+        kv = [share.kv[:0] if before and before[r].kv == share.kv else share.kv for r, share in enumerate(shares)]
+        there.append([Split(counts, kv if i % 3 else q) for i, counts in enumerate(tokens)])
+    order = range(len(by_chunk))
+    outbound = Outbound(xs, Chunks(there, order, group, "qkv"))
+    inbound = Inbound(Chunks([splits[::3] for splits in there], order, group, "out"))
+    try:
+        for chunk, shares in enumerate(by_chunk):
+            xs = [new if new.shape[2] else old for new, old in zip(outbound.take(chunk), xs, strict=True)]
+            inbound.give(chunk, _attend(local, xs, shares[group.rank()], per_kv))
+        return inbound.finish()
+    finally:
+        outbound.drain()
+        inbound.drain()
+
+
+def _attend(local: Local, xs: list[Tensor], share: Heads, group: int) -> Sequence[Tensor]:
+    if not share.q:
+        # A rank with no head attends with a stand-in and drops the result. That tells it the output's size and dtype,
+        # keeps it in the backward pass, and gives any parameters of the kernel the zero gradient that DDP waits for.
+        return [out[:, :, :0] for out in local([x.sum(2, keepdim=True, dtype=x.dtype) + 1 for x in xs], range(1))]
+    runs = regular_runs(share, group)
+    if len(runs) == 1:
+        return local(xs, share.q)
+    pieces = [x.split([len(run.kv if i % 3 else run.q) for run in runs], dim=2) for i, x in enumerate(xs)]
+    outs = [local([piece[r] for piece in pieces], run.q) for r, run in enumerate(runs)]
+    return [torch.cat(parts, dim=2) for parts in zip(*outs, strict=True)]
