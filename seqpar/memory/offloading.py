@@ -1,0 +1,194 @@
+"""Activations that wait for backward in host memory or on disk, each fetched while the next one's layer runs."""
+
+import os
+import tempfile
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from functools import cache
+from pathlib import Path
+from typing import IO
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from seqpar._torch import base_of, is_fake, version_of
+from seqpar.errors import SeqparError
+
+SMALLEST_BYTES = 1 << 18
+
+
+def offload(to: str | os.PathLike = "host") -> AbstractContextManager:
+    """Within this block, large activations that are saved for backward go `to` pinned host memory, or to a folder.
+
+    Put it around checkpointed layers, whose inputs are then all that moves. Files have no name and cannot be left over.
+    """
+    store = Offloader(to)
+    return saved_tensors_hooks(store.pack, store.unpack)
+
+
+class Offloader:
+    """For one forward pass."""
+
+    def __init__(self, to: str | os.PathLike) -> None:
+        self.folder = None if to == "host" else Path(to).expanduser()
+        if self.folder is not None and not (self.folder.is_dir() and os.access(self.folder, os.W_OK)):
+            raise SeqparError(f"Cannot offload to {self.folder}. Name a writable folder that exists, or 'host'.")
+        self._last: Callable[[], _Parked | None] = lambda: None
+        # Several nodes may save one tensor.
+        self._parked: weakref.WeakValueDictionary[object, _Parked] = weakref.WeakValueDictionary()
+
+    def pack(self, x: Tensor) -> "Tensor | _Parked":
+        at_home = self.folder is None and x.device.type == "cpu"
+        movable = is_fake(x) or (type(x) is Tensor and x.layout == torch.strided and not at_home)
+        if not movable or isinstance(base_of(x), nn.Parameter) or x.nbytes < SMALLEST_BYTES:
+            return x.detach()
+        key = id(x.untyped_storage()), x.storage_offset(), x.shape, x.stride(), x.dtype, version_of(x)
+        parked = self._parked.get(key)
+        if parked is None or parked.storage() is not x.untyped_storage():
+            before = self._last()
+            if before is not None:
+                before.settle()  # so that tensors do not pile up behind a slow link
+            in_memory = _Planned if is_fake(x) else _OnHost
+            parked = in_memory(x.detach()) if self.folder is None else _OnDisk(x.detach(), self.folder)
+            parked.before, self._last, self._parked[key] = self._last, weakref.ref(parked), parked
+        return parked
+
+    def unpack(self, saved: "Tensor | _Parked") -> Tensor:
+        if isinstance(saved, Tensor):
+            return saved
+        saved.start_back()
+        if (before := saved.before()) is not None:
+            before.start_back()
+        return saved.wait().permute(saved.order)
+
+
+class _Parked:
+    """A tensor's values, in the order in which they lie."""
+
+    def __init__(self, x: Tensor) -> None:
+        by_stride = sorted(range(x.ndim), key=lambda dim: -x.stride()[dim])
+        self.order = [by_stride.index(dim) for dim in range(x.ndim)]
+        self.storage, self.device, self.dtype = weakref.ref(x.untyped_storage()), x.device, x.dtype
+        self.before: Callable[[], _Parked | None] = lambda: None
+        self._arrival: Callable[[], Tensor] | None = None
+        self.leave(x.permute(by_stride).contiguous())
+
+    def start_back(self) -> None:
+        self._arrival = self._arrival or self.come_back()
+
+    def wait(self) -> Tensor:
+        assert self._arrival is not None
+        return self._arrival()
+
+    def leave(self, x: Tensor) -> None:
+        raise NotImplementedError
+
+    def settle(self) -> None:
+        """Wait until the tensor's own memory is no longer needed."""
+        raise NotImplementedError
+
+    def come_back(self) -> Callable[[], Tensor]:
+        raise NotImplementedError
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.Stream:
+    return torch.Stream(device)
+
+
+class _OnHost(_Parked):
+    """Copies run on a side stream. Device memory belongs to the main one, which waits for a copy before reusing it."""
+
+    def leave(self, x: Tensor) -> None:
+        self._host = torch.empty(x.shape, dtype=x.dtype, pin_memory=True)
+        self._leaving: tuple[Tensor, torch.Event] | None = x, self._copy(self._host, x)
+
+    def settle(self) -> None:
+        if self._leaving is not None:
+            torch.accelerator.current_stream(self.device).wait_event(self._leaving[1])
+            self._leaving = None
+
+    def come_back(self) -> Callable[[], Tensor]:
+        self.settle()
+        x, device = torch.empty(self._host.shape, dtype=self.dtype, device=self.device), self.device
+        done = self._copy(x, self._host)
+        x.record_stream(_side_stream(device))  # a prefetched tensor may be dropped unread
+
+        def wait() -> Tensor:
+            torch.accelerator.current_stream(device).wait_event(done)
+            return x
+
+        return wait
+
+    def _copy(self, target: Tensor, source: Tensor) -> torch.Event:
+        side = _side_stream(self.device)
+        side.wait_stream(torch.accelerator.current_stream(self.device))
+        with side:
+            target.copy_(source, non_blocking=True)
+        if source.device == self.device:
+            source.record_stream(side)  # so may one that is still leaving
+        return side.record_event()
+
+
+class _Planned(_Parked):
+    """Holds memory when `_OnHost` would. In a plan, the meta device stands for the host."""
+
+    def leave(self, x: Tensor) -> None:
+        self._host, self._leaving = x.new_empty(x.shape, device="meta"), [x]
+
+    def settle(self) -> None:
+        self._leaving.clear()
+
+    def come_back(self) -> Callable[[], Tensor]:
+        self.settle()
+        x = self._host.new_empty(self._host.shape, device=self.device)
+        return lambda: x
+
+
+@cache
+def _disk_thread() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "seqpar-offload")
+
+
+class _OnDisk(_Parked):
+    def __init__(self, x: Tensor, folder: Path) -> None:
+        self._folder = folder
+        super().__init__(x)
+
+    def leave(self, x: Tensor) -> None:
+        self._shape = x.shape
+        self._file: Future[IO[bytes]] = _disk_thread().submit(_write, [x.cpu()], self._folder)
+        weakref.finalize(self, self._file.add_done_callback, lambda done: done.exception() or done.result().close())
+
+    def settle(self) -> None:
+        try:
+            self._file.result()
+        except OSError as error:
+            raise SeqparError(f"Cannot offload to {self._folder}: {error.strerror}. Free some space.") from None
+
+    def come_back(self) -> Callable[[], Tensor]:
+        self.settle()
+        host = torch.empty(self._shape, dtype=self.dtype, device="cpu", pin_memory=self.device.type != "cpu")
+        read, device = _disk_thread().submit(_read, self._file.result(), host), self.device
+        return cache(lambda: read.result().to(device, non_blocking=True))
+
+
+def _bytes(x: Tensor) -> memoryview:
+    return x.view(-1).view(torch.uint8).numpy().data
+
+
+def _write(held: list[Tensor], folder: Path) -> IO[bytes]:
+    file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+    file.write(_bytes(held.pop()))
+    file.flush()
+    return file
+
+
+def _read(file: IO[bytes], into: Tensor) -> Tensor:
+    file.seek(0)
+    if file.readinto(_bytes(into)) != into.nbytes:  # type: ignore[attr-defined]
+        raise SeqparError("An offloaded activation came back short from the disk. Offload to another folder.")
+    return into

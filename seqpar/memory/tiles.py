@@ -1,0 +1,271 @@
+"""Per-token work a tile of tokens at a time, recomputed tile by tile in backward.
+
+Parameters are inputs of one autograd node, so DDP, FSDP2 and ZeRO see each gradient once, whatever the number of tiles.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from seqpar._torch import forward_hooks, is_fake
+from seqpar.errors import SeqparError
+from seqpar.kernels.partial import wide
+from seqpar.partition.spans import blocks
+from seqpar.randomness import draw_seed, seeded
+
+M = TypeVar("M", bound=nn.Module)
+# From a tile's place among the tokens and its part of each input, to its part of each output.
+PerTile = Callable[..., Sequence[Tensor]]
+
+# A tile should be enough work to pay for adding up the weights' gradients, and for a GPU's launches.
+CPU_TILE, DEVICE_TILE = 512, 4096
+IGNORED = -100
+
+
+def tile_length(wanted: bool | int | None, x: Tensor, dim: int = 1) -> int:
+    """Tokens along `dim` in a tile, so that all rows of `x` [..., D] together have about `wanted`."""
+    if wanted is True or wanted is None:
+        wanted = CPU_TILE if x.device.type == "cpu" else DEVICE_TILE
+    rows = x.shape[:-1].numel() // max(x.shape[dim], 1)
+    return max(wanted // max(rows, 1), 1)
+
+
+def hooks_inside(module: nn.Module) -> list[Callable[..., Any]]:
+    """They would run once for each tile, which hangs those that gather weights, and without gradients."""
+    return [hook for inner in module.modules() if inner is not module for hook in forward_hooks(inner)]
+
+
+def can_hold_the_loss(head: nn.Module) -> bool:
+    """Whether `head` may return losses in place of logits: no hook reads its result, but those that shard weights."""
+    owners = [getattr(hook, "__module__", None) or "" for hook in forward_hooks(head, before=False)]
+    return not hooks_inside(head) and all(owner.startswith(("torch.distributed.", "deepspeed.")) for owner in owners)
+
+
+def gather_as_one(module: nn.Module) -> None:
+    """Ask a ZeRO-3 engine that starts later to gather all the module's weights at once, and hook nothing inside it."""
+    if next(module.children(), None) is not None:
+        vars(module)["_z3_leaf"] = True  # what deepspeed.utils.set_z3_leaf_module does
+
+
+def in_tiles(
+    fn: PerTile,
+    xs: Sequence[Tensor],
+    dims: Sequence[int],
+    length: int,
+    parameters: Iterable[Tensor],
+    seed: int | None = None,
+) -> tuple[Tensor, ...]:
+    """`fn` over tiles of `length` tokens along `dims`. Its outputs have their tokens where the first input has."""
+    learned = [p for p in parameters if p.requires_grad]
+    tiles = blocks(range(xs[0].shape[dims[0]]), length) or [range(0)]
+    # A plan has seen the peak by the second tile.
+    work = _Work(
+        fn,
+        dims,
+        tiles[:2] if is_fake(xs[0]) else tiles,
+        draw_seed() if seed is None else seed,
+        autocast_as_now(xs[0].device),
+    )
+    # The inputs are saved by a node of their own, before the work: a checkpoint's recomputation then stops short of it.
+    kept = _Keep.apply(
+        torch.empty(0, requires_grad=any(x.requires_grad for x in (*xs, *learned))), *map(Tensor.detach, xs)
+    )
+    return _InTiles.apply(work, kept, *xs, *learned)
+
+
+def autocast_as_now(device: torch.device) -> Callable[[], AbstractContextManager]:
+    # A cast that is cached without gradients would cut its weight out of a later graph.
+    kind = device.type
+    return partial(torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
+
+
+def tile(module: M, tokens: int | None = None, *, dim: int = -2) -> M:
+    """Make a per-token module, such as an MLP or a norm, run `tokens` tokens at a time. Returns it, changed in place.
+
+    Its first argument and its result have their tokens along `dim`. It keeps only that argument for backward.
+    """
+    if not isinstance(module, nn.Module) or not (tokens is None or (isinstance(tokens, int) and tokens >= 1)):
+        raise SeqparError(f"tile got a {type(module).__name__} and tokens={tokens!r}. Pass a module and 1 or more.")
+    gather_as_one(module)
+    module.forward = partial(_tiled_forward, module, module.forward, tokens, dim)
+    return module
+
+
+def cross_entropy(
+    head: nn.Module,
+    hidden: Tensor,
+    targets: Tensor,
+    *,
+    after: Callable[[Tensor], Tensor] | None = None,
+    tokens: int | None = None,
+) -> Tensor:
+    """The loss of each token, [B, S], from the logits `after(head(hidden))`, of which only a tile ever exists.
+
+    hidden: [B, S, D]. targets: int64 [B, S], with -100 for a loss of 0. The result's negative is the log-probability.
+    """
+    if hidden.ndim != 3 or targets.shape != hidden.shape[:2] or targets.dtype != torch.int64:
+        raise SeqparError(
+            f"hidden is {list(hidden.shape)} and targets {targets.dtype}{list(targets.shape)}. Pass [B, S, D] and "
+            "int64 [B, S], both with this rank's tokens."
+        )
+    _refuse_hooks(head)
+    if not can_hold_the_loss(head):
+        raise SeqparError("A forward hook on the head would get losses in place of logits. Pass its work as after=.")
+    own = vars(head).get("forward")
+    # Inside the head's own call, sharded weights are gathered once.
+    head.forward = partial(token_losses, head, head.forward, targets, after, tokens)
+    try:
+        return head(hidden)
+    finally:
+        restore_forward(head, own)
+
+
+def token_losses(
+    head: nn.Module,
+    forward: Callable[[Tensor], Tensor],
+    targets: Tensor,
+    after: Callable[[Tensor], Tensor] | None,
+    tokens: bool | int | None,
+    hidden: Tensor,
+) -> Tensor:
+    def losses(_: range, hidden: Tensor, targets: Tensor) -> list[Tensor]:
+        logits = forward(hidden)
+        return [losses_of(logits if after is None else after(logits), targets)]
+
+    length = tile_length(tokens, hidden)
+    if hidden.shape[1] <= length:
+        return losses(range(0), hidden, targets)[0].clone()
+    return in_tiles(losses, [hidden, targets], [1, 1], length, head.parameters())[0]
+
+
+def losses_of(logits: Tensor, targets: Tensor) -> Tensor:
+    flat = F.cross_entropy(logits.flatten(0, 1).to(wide(logits.dtype)), targets.flatten(), reduction="none")
+    return flat.view_as(targets)
+
+
+def restore_forward(module: nn.Module, own: Callable[..., Any] | None) -> None:
+    del module.forward
+    if own is not None:
+        module.forward = own
+
+
+def _refuse_hooks(module: nn.Module) -> None:
+    if hooks_inside(module):
+        raise SeqparError(
+            f"Modules inside this {type(module).__name__} have forward hooks, which would run once for each tile. "
+            "Shard it as one unit (with ZeRO-3, call tile before deepspeed.initialize), and remove other hooks."
+        )
+
+
+def _tiled_forward(
+    module: nn.Module,
+    forward: Callable[..., Any],
+    tokens: int | None,
+    dim: int,
+    x: Tensor,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    def part(place: range, x: Tensor) -> list[Tensor]:
+        y = forward(x, *args, **kwargs)
+        if not isinstance(y, Tensor) or y.ndim <= at or y.shape[at] != len(place):
+            raise SeqparError(f"A tiled {type(module).__name__} must return one tensor with its tokens in dim {at}.")
+        return [y]
+
+    _refuse_hooks(module)
+    if any(isinstance(other, Tensor) for other in (*args, *kwargs.values())):
+        raise SeqparError(f"A tiled {type(module).__name__} takes one tensor: the tokens of a second cannot be told.")
+    if module.training and any(getattr(inner, "track_running_stats", None) is not None for inner in module.modules()):
+        raise SeqparError(f"{type(module).__name__} has a norm whose statistics span tokens, so it cannot be tiled.")
+    at = dim % x.ndim
+    return in_tiles(part, [x], [at], tile_length(tokens, x, at), module.parameters())[0]
+
+
+@dataclass(frozen=True)
+class _Work:
+    fn: PerTile
+    dims: Sequence[int]
+    tiles: list[range]
+    seed: int
+    autocast: Callable[[], AbstractContextManager]
+
+    def cut(self, xs: Sequence[Tensor], place: range) -> list[Tensor]:
+        return [x.narrow(dim, place.start, len(place)) for x, dim in zip(xs, self.dims, strict=True)]
+
+    def run(self, parts: Sequence[Tensor], place: range) -> Sequence[Tensor]:
+        with seeded(parts[0].device, self.seed, place.start), self.autocast():
+            return self.fn(place, *parts)
+
+
+class _Keep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, *xs: Tensor) -> Tensor:
+        ctx.save_for_backward(*xs)
+        return anchor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[None, ...]:  # type: ignore[override]
+        return (None,) * len(ctx.needs_input_grad)
+
+
+class _InTiles(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, work: _Work, kept: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        xs, dim = tensors[: len(work.dims)], work.dims[0]
+        ctx.work, ctx.keeper, ctx.parameters = work, kept.grad_fn, tensors[len(xs) :]
+        ys: list[Tensor] = []
+        for place in work.tiles:
+            # Copies, because the work may be in place and the inputs are read again.
+            parts = work.run([part.clone() for part in work.cut(xs, place)], place)
+            ys = ys or [y.new_empty(*y.shape[:dim], xs[0].shape[dim], *y.shape[dim + 1 :]) for y in parts]
+            for y, part in zip(ys, parts, strict=True):
+                y.narrow(dim, place.start, len(place)).copy_(part)
+        return tuple(ys)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *d_ys: Tensor) -> tuple[Tensor | None, ...]:
+        work, xs, parameters = ctx.work, ctx.keeper.saved_tensors, ctx.parameters
+        wanted = ctx.needs_input_grad[2 : 2 + len(xs)]
+        d_xs = [torch.empty_like(x) if wants else None for x, wants in zip(xs, wanted, strict=True)]
+        d_parameters: list[Tensor | None] = [None] * len(parameters)
+        for place in work.tiles:
+            parts = [x.detach().requires_grad_(wants) for x, wants in zip(work.cut(xs, place), wanted, strict=True)]
+            with torch.enable_grad():
+                ys = work.run([part.clone() for part in parts], place)
+            d_parts = [d_y.narrow(work.dims[0], place.start, len(place)) for d_y in d_ys]
+            grads = iter(_gradients(ys, d_parts, [*(part for part in parts if part.requires_grad), *parameters]))
+            for d_x, dim in zip(d_xs, work.dims, strict=True):
+                if d_x is not None:
+                    target, grad = d_x.narrow(dim, place.start, len(place)), next(grads)
+                    target.zero_() if grad is None else target.copy_(grad)
+            for i, (total, grad) in enumerate(zip(d_parameters, grads, strict=True)):
+                if grad is not None:
+                    d_parameters[i] = grad.to(wide(grad.dtype), copy=True) if total is None else total.add_(grad)
+        return None, None, *d_xs, *d_parameters
+
+
+def _gradients(ys: Sequence[Tensor], d_ys: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    pairs = [(y, d_y) for y, d_y in zip(ys, d_ys, strict=True) if y.requires_grad]
+    known, seen, waiting = set(map(id, inputs)), set(), [y.grad_fn for y, _ in pairs]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [behind for behind, _ in node.next_functions]
+            if hasattr(node, "variable") and id(node.variable) not in known:
+                raise SeqparError(
+                    f"Work in tiles reads a learned tensor {list(node.variable.shape)} that is no parameter of its "
+                    "module, and would give it no gradient. Register it in the module, or leave the module untiled."
+                )
+    if not pairs:
+        return [None] * len(inputs)
+    return torch.autograd.grad([y for y, _ in pairs], inputs, [d_y for _, d_y in pairs], allow_unused=True)
