@@ -1,0 +1,1 @@
+"""Comparing a model on several ranks with the same model on one."""

@@ -1,0 +1,115 @@
+"""A config of the same architecture that is small enough for a laptop."""
+
+import copy
+from typing import Any
+
+HEADS, HEAD_SIZE, VOCAB, EXPERTS = 4, 16, 256, 4
+HIDDEN = HEADS * HEAD_SIZE
+
+_LAYERS = "num_hidden_layers num_layers n_layer n_layers decoder_layers encoder_layers num_blocks depth"
+_HEADS = "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads encoder_attention_heads"
+# Each size goes down to at most this.
+_AT_MOST = {
+    HIDDEN: "hidden_size n_embd n_embed d_model dim embed_dim emb_dim embedding_size word_embed_proj_dim lru_width "
+    "attention_hidden_size mamba_d_ssm out_hidden_size projection_dim input_embedding_size output_embedding_size",
+    96: "intermediate_size ffn_dim ffn_hidden_size n_inner d_inner d_ff dff hidden_dim decoder_ffn_dim encoder_ffn_dim "
+    "intermediate_size_mlp dense_intermediate_size mlp_dim prefix_dense_intermediate_size",
+    32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
+    "moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank o_lora_rank",
+    HEAD_SIZE: "head_dim d_head kv_channels v_head_dim global_head_dim swa_head_dim swa_v_head_dim linear_key_head_dim "
+    "linear_value_head_dim linear_head_dim index_head_dim attention_head_dim mamba_d_state ssm_state_size state_size "
+    "hidden_size_per_layer_input mamba_chunk_size chunk_size",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
+    # Windows must be shorter than the sequences that are tried, or they would hide nothing.
+    6: "sliding_window attention_chunk_size local_attention attention_window_size sliding_window_size",
+    EXPERTS: "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num linear_num_key_heads "
+    "linear_num_value_heads linear_num_heads index_n_heads swa_num_attention_heads",
+    2: "num_experts_per_tok num_experts_per_token moe_topk moe_top_k moe_k top_k_experts swa_num_key_value_heads",
+    1: "n_group topk_group first_k_dense_replace num_dense_layers n_groups mamba_n_groups moe_layer_start_index",
+    0: "num_kv_shared_layers num_nextn_predict_layers num_mtp_layers",
+    VOCAB: "vocab_size vocab_size_per_layer_input entity_vocab_size encoder_hash_byte_group_vocab",
+}
+# Some default configs leave these unset, although their models need them.
+_DERIVED = {"head_dim": HEAD_SIZE, "num_key_value_heads": HEADS, "num_experts_per_tok": 2, "n_routed_experts": EXPERTS}
+_LIMITS = {name: limit for limit, names in _AT_MOST.items() for name in names.split()}
+
+
+def shrink(config: Any) -> Any:
+    """Keeps every switch and each kind of layer, and cuts widths, counts and windows."""
+    return type(config).from_dict(_shrunk(copy.deepcopy(config.to_dict())))
+
+
+def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
+    def number(names: str) -> int | None:
+        return next((settings[name] for name in names.split() if type(settings.get(name)) is int), None)
+
+    heads, layers = number(_HEADS), number(_LAYERS)
+    per_layer = [value for value in settings.values() if isinstance(value, list) and len(value) == layers]
+    kinds = [
+        tuple(str(values[i]) for values in per_layer if len(set(map(str, values))) < 4) for i in range(layers or 0)
+    ]
+    # The first layer of each kind; and two at least, so that one layer's output is another's input.
+    kept = sorted({kinds.index(kind) for kind in kinds} | set(range(min(2, len(kinds)))))
+    special = sorted(
+        {value for name, value in settings.items() if _is_token(name) and type(value) is int and value >= VOCAB}
+    )
+
+    small: dict[str, Any] = {}
+    for name, value in settings.items():
+        if isinstance(value, dict) and name.endswith("_config"):
+            value = _shrunk(value) if name != "per_layer_config" else {}
+        elif isinstance(value, list) and len(value) == layers:
+            value = [value[i] for i in kept]
+        if type(value) is int and name in _LAYERS.split():
+            value = min(value, len(kept))
+        elif type(value) is int and name in _HEADS.split():
+            value = HEADS
+        elif type(value) is int and name in (
+            "num_key_value_heads",
+            "num_kv_heads",
+            "kv_n_heads",
+            "num_global_key_value_heads",
+        ):
+            value = HEADS if value == heads else min(value, 2)
+        elif _is_token(name) and value is not None:
+            value = value[0] if isinstance(value, list) else value
+            value = VOCAB - 1 - special.index(value) if value in special else min(value, VOCAB - 1)
+        elif name in _LIMITS and isinstance(value, int | list):
+            value = (
+                [x and min(x, _LIMITS[name]) for x in value] if isinstance(value, list) else min(value, _LIMITS[name])
+            )
+        small[name] = value
+    _reconcile(small)
+    return small
+
+
+def _is_token(name: str) -> bool:
+    return name.endswith(("token_id", "token_index"))
+
+
+def _reconcile(small: dict[str, Any]) -> None:
+    """Settings that must fit the new sizes."""
+    for name in ("quantization_config", "dtype", "torch_dtype", "qk_head_dim"):
+        small.pop(name, None)
+    if small.get("qk_rope_head_dim") and small.get("head_dim"):
+        small["head_dim"] = small["qk_rope_head_dim"] if "kv_lora_rank" in small else small["head_dim"]
+    for name, value in _DERIVED.items():
+        if name in small and small[name] is None:
+            small[name] = value
+    if small.get("attn_layer_period"):
+        small |= {"attn_layer_period": 2, "attn_layer_offset": 1}
+    if "attn_layer_indices" in small:
+        small["attn_layer_indices"] = [1]
+    for heads, size in (("mamba_n_heads", "mamba_d_head"), ("mamba_num_heads", "mamba_head_dim")):
+        if heads in small:
+            small[heads] = HEADS
+            small[size] = (small.get("mamba_d_ssm") or small.get("mamba_expand", 2) * HIDDEN) // HEADS
+    ropes = small.get("rope_parameters") or {}
+    for rope in (ropes, *(value for value in ropes.values() if isinstance(value, dict))):
+        if "partial_rotary_factor" in rope and rope["partial_rotary_factor"] < 1:
+            rope["partial_rotary_factor"] = small["partial_rotary_factor"] = 0.5
+        pairs = int((small.get("head_dim") or HEAD_SIZE) * rope.get("partial_rotary_factor", 1)) // 2
+        for name in {"short_factor", "long_factor"} & rope.keys():
+            rope[name] = rope[name][:pairs]
+        if "mrope_section" in rope:
+            rope["mrope_section"] = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]

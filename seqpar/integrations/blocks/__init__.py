@@ -1,0 +1,1 @@
+"""Plain torch modules whose attention is SDPA or nn.MultiheadAttention."""

@@ -1,0 +1,1 @@
+"""Hugging Face models. Importing anything below this package imports transformers."""
