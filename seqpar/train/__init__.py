@@ -1,0 +1,1 @@
+"""Training a causal language model from a YAML description."""

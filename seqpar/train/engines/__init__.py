@@ -1,0 +1,25 @@
+"""DDP, FSDP2 and DeepSpeed behind one interface. Each averages gradients over all ranks, and knows nothing of SP."""
+
+from seqpar.errors import SeqparError
+from seqpar.mesh import Mesh
+from seqpar.train.config import Config
+from seqpar.train.engines.base import Engine
+from seqpar.train.engines.native import Ddp, Fsdp
+
+__all__ = ["Engine", "choose_engine"]
+
+
+def choose_engine(config: Config, mesh: Mesh) -> Engine:
+    """Checks the settings, and touches no weights."""
+    if config.parallel.engine != "deepspeed":
+        return (Ddp if config.parallel.engine == "ddp" else Fsdp)(config, mesh)
+    try:
+        from seqpar.train.engines.zero import Zero
+    except ModuleNotFoundError as error:
+        if error.name != "deepspeed":
+            raise
+        raise SeqparError(
+            "parallel.engine=deepspeed needs DeepSpeed. Install it with: pip install --no-build-isolation "
+            "'deepspeed>=0.20.3' ninja"
+        ) from None
+    return Zero(config, mesh)

@@ -1,0 +1,54 @@
+"""What is done to a model before an engine takes it."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from seqpar.compiler.auto import compile_blocks
+from seqpar.errors import SeqparError
+from seqpar.integrations.hf.anatomy import Anatomy
+from seqpar.integrations.parallelize import parallelize
+from seqpar.memory.settings import Settings, settings_for
+from seqpar.mesh import Mesh
+from seqpar.train.config import Config, Lora
+
+
+def prepare_model(model: Any, config: Config, mesh: Mesh) -> Any:
+    """LoRA, the split of the sequence, and saving memory. The model is changed in place and may have no weights yet."""
+    if config.model.lora is not None:
+        add_lora(model, config.model.lora)
+    parallelize(model, memory_settings(config), mesh=mesh)
+    return (compile_blocks(model) if config.train.compile else model).train()
+
+
+def memory_settings(config: Config) -> Settings:
+    settings = replace(
+        settings_for(config.memory.save), **config.memory.model_dump(exclude={"save"}, exclude_none=True)
+    )
+    if config.train.gradient_checkpointing and settings.checkpoint in ("off", "keep_attention"):
+        return replace(settings, checkpoint="layers")
+    return settings
+
+
+def add_lora(model: Any, lora: Lora) -> None:
+    from peft import LoraConfig, inject_adapter_in_model
+
+    blocks = set(Anatomy(model).stack.modules())
+    linear = {name: m for name, m in model.named_modules() if m in blocks and type(m) in (nn.Linear, Conv1D)}
+    for target in lora.targets:
+        if not any(name.endswith(f".{target}") for name in linear):
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
+            raise SeqparError(f"model.lora.targets names {target}, no linear layer of the blocks. Use some of {known}.")
+    chosen = [name for name in linear if not lora.targets or name.endswith(tuple(f".{t}" for t in lora.targets))]
+    settings = LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,  # type: ignore[arg-type]
+        lora_dropout=lora.dropout,
+        target_modules="|".join(map(re.escape, chosen)),
+        fan_in_fan_out=any(isinstance(linear[name], Conv1D) for name in chosen),
+        task_type="CAUSAL_LM",
+    )
+    inject_adapter_in_model(settings, model, low_cpu_mem_usage=True)

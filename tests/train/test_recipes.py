@@ -1,0 +1,36 @@
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+
+from seqpar.train.config_file import load_config, recipes
+from seqpar.train.text import find_files
+from tests.train.runs import engine, final_model, logged, train
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("name", recipes())
+def test_a_recipe_trains_with_a_tiny_model_in_place_of_its_own(pool, name, tiny_model, tmp_path):
+    config = load_config(name)
+    assert name in recipes()[name].read_text().partition("model:")[0]
+    assert (config.parallel.sp or 1) % config.parallel.ring == 0
+    if config.parallel.engine == "deepspeed":
+        engine("zero3")
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": "Some words to learn. " * 9}))
+    sizes = f"parallel.sp={min(config.parallel.sp or 4, 4)}", f"parallel.ring={min(config.parallel.ring, 2)}"
+    small = f"model.name={tiny_model}", f"data.files={tmp_path}/a.jsonl", "data.seq_len=32", "train.batch_size=2"
+    pool.run(4, train, name, *sizes, *small, "train.steps=1", f"output={tmp_path}/out")
+    assert len(logged(tmp_path / "out")) == 1
+    factor = config.model.rope_scaling.factor if config.model.rope_scaling else 1
+    assert final_model(tmp_path / "out").config.max_position_embeddings == 256 * factor
+
+
+def test_the_quickstart_needs_no_files_of_the_users():
+    assert find_files(load_config("quickstart").data.files)
+
+
+def test_the_config_reference_is_that_of_the_schema(capsys):
+    runpy.run_path(str(ROOT / "scripts" / "config_reference.py"), run_name="__main__")
+    assert (ROOT / "docs" / "config.md").read_text() == capsys.readouterr().out, "Run scripts/config_reference.py."
