@@ -1,0 +1,59 @@
+"""Sequence parallelism for PyTorch, with the loss and gradients of one device."""
+
+from typing import TYPE_CHECKING, Any
+
+from seqpar import collectives, kernels, memory
+from seqpar.checking.check import check
+from seqpar.compiler.auto import auto_parallelize, compile_blocks, explain_rewrite
+from seqpar.errors import SeqparError, SeqparWarning
+from seqpar.integrations.blocks.wrap import wrap
+from seqpar.integrations.deepspeed import DistributedAttention
+from seqpar.integrations.parallelize import parallelize
+from seqpar.integrations.sampler import GroupSampler
+from seqpar.layout import Layout
+from seqpar.mesh import Mesh, destroy, get_mesh, init, is_initialized
+from seqpar.parallel.attention import attention, explain_kernel
+from seqpar.parallel.joint import Joint
+from seqpar.parallel.module import UlyssesAttention
+from seqpar.parallel.swap import all_to_all
+
+if TYPE_CHECKING:
+    from seqpar.integrations.trainer import Trainer as Trainer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DistributedAttention",
+    "GroupSampler",
+    "Joint",
+    "Layout",
+    "Mesh",
+    "SeqparError",
+    "SeqparWarning",
+    "UlyssesAttention",
+    "all_to_all",
+    "attention",
+    "auto_parallelize",
+    "check",
+    "collectives",
+    "compile_blocks",
+    "destroy",
+    "explain_kernel",
+    "explain_rewrite",
+    "get_mesh",
+    "init",
+    "is_initialized",
+    "kernels",
+    "memory",
+    "parallelize",
+    "wrap",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Trainer imports transformers, so it is loaded on first use and left out of __all__.
+    if name != "Trainer":
+        raise AttributeError(f"module 'seqpar' has no attribute {name!r}")
+    from seqpar.integrations.trainer import Trainer
+
+    return Trainer

@@ -1,0 +1,50 @@
+"""The `seqpar` command: argument parsing and display only."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from seqpar.cli import bench, check, plan, train
+from seqpar.cli.launch import join_launcher, launch, positive
+from seqpar.errors import SeqparError
+
+_COMMANDS = {"train": train, "check": check, "plan": plan, "bench": bench}
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="seqpar", description="Train transformers on sequences split over ranks.")
+    # The deepspeed launcher adds this before the subcommand, and also sets LOCAL_RANK.
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+        subparser.add_argument("--nproc", type=positive, metavar="N", help="start N ranks on this machine")
+        command.add_arguments(subparser)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv, parser = list(sys.argv[1:] if argv is None else argv), make_parser()
+    args, rest = parser.parse_known_args(argv)
+    # argparse leaves over the overrides that follow a flag.
+    if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        args.overrides += rest
+    command = _COMMANDS[args.command]
+    try:
+        if "WORLD_SIZE" not in os.environ:
+            nproc = args.nproc or command.DEFAULT_NPROC
+            command.preflight(args, nproc)
+            if nproc > 1:
+                return launch(nproc, argv)
+        else:
+            join_launcher(args.nproc)
+        return command.run(args)
+    except SeqparError as error:
+        rank = f" (rank {os.environ['RANK']})" if "RANK" in os.environ else ""
+        sys.stderr.write(f"seqpar{rank}: {error}\n")
+        return 1
+    except KeyboardInterrupt:
+        return 130

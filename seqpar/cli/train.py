@@ -1,0 +1,122 @@
+"""Train a causal language model, with each sequence split over the ranks."""
+
+import argparse
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from seqpar.errors import SeqparError
+from seqpar.mesh import check_sizes
+from seqpar.plan.advice import advice, is_out_of_memory
+from seqpar.train.config_file import load_config, recipes
+from seqpar.train.data.cache import find_sources
+from seqpar.train.output import Output
+
+if TYPE_CHECKING:
+    from seqpar.train.loop import Run
+
+DEFAULT_NPROC = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", help=f"a YAML file, or a recipe: {', '.join(recipes())}")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as train.lr=1e-4")
+
+
+def preflight(args: argparse.Namespace, nproc: int) -> None:
+    """Refuse once, before any rank starts, what every rank would refuse."""
+    config = load_config(args.config, args.overrides)
+    check_sizes(config.parallel.sp or nproc, config.parallel.ring, nproc, config.parallel.overlap)
+    if not Output(config).is_finished():
+        find_sources(config.data)
+
+
+def run(args: argparse.Namespace) -> int:
+    # These take seconds to import, which --help and the launching process need not pay.
+    from transformers.utils.logging import disable_progress_bar
+
+    from seqpar.train.loop import Run
+
+    config = load_config(args.config, args.overrides)
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    disable_progress_bar()
+    # DeepSpeed's calls would print this at every step.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    with Run(config, console.print) as job:
+        if job.finished:
+            job.say(f"This run is finished already; its model is in {job.output.final}")
+            return 0
+        mesh = job.mesh
+        job.say(
+            f"{config.model.name} on {mesh.device.type} with {config.parallel.engine}, {mesh.dp_size} group(s) of "
+            f"{mesh.sp_size} rank(s) per sequence"
+        )
+        with _advising(job):
+            job.load()
+            with _saving_on_signals(job):
+                _show_steps(job, console)
+    if not job.finished:
+        job.say(f"Stopped after step {job.position.step}, which is saved. The same command resumes.")
+        return 128 + job.stop_signal
+    job.say(f"Saved the model in {job.output.final}")
+    return 0
+
+
+def _show_steps(job: "Run", console: Console) -> None:
+    total, live = job.config.train.steps, job.writes and console.is_terminal
+    columns = (
+        BarColumn(bar_width=None),
+        MofNCompleteColumn(),
+        TextColumn("{task.description}"),
+        TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    with Progress(*columns, console=console, disable=not live, speed_estimate_period=3600) as progress:
+        task = progress.add_task("", total=total, completed=job.position.step)
+        for metrics in job.steps():
+            status = "loss {loss:.4f}  grad norm {grad_norm:.3f}  {tokens_per_second:,.0f} tokens/s".format(**metrics)
+            status += f"  {metrics['peak_memory'] / 2**30:.1f} GiB"
+            progress.update(task, advance=1, description=status)
+            if not live:
+                left = progress.tasks[task].time_remaining
+                clock = f"  {left // 3600:.0f}:{left // 60 % 60:02.0f}:{left % 60:02.0f} left" if left else ""
+                job.say(f"step {metrics['step']}/{total}  {status}{clock}")
+            if "eval_loss" in metrics:
+                spans = "  ".join(f"{span}: {loss:.3f}" for span, loss in metrics["eval_loss_by_position"].items())
+                job.say(f"held-out loss {metrics['eval_loss']:.4f}; by tokens of context  {spans}")
+
+
+@contextmanager
+def _advising(job: "Run") -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        print("Out of memory. Looking for settings that fit, which takes about a minute.", file=sys.stderr, flush=True)
+        fix = advice(job.config, job.mesh.device, job.mesh.sp_size * job.mesh.dp_size)
+        raise SeqparError(f"The run ran out of memory after {job.position.step} step(s). {fix}") from None
+
+
+@contextmanager
+def _saving_on_signals(job: "Run") -> Iterator[None]:
+    def ask_to_stop(number: int, frame: object) -> None:
+        # Schedulers and launchers both send SIGTERM, so only a second Ctrl-C means impatience.
+        if number == job.stop_signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        if job.writes and not job.stop_signal:
+            os.write(2, b"Stopping: this step ends and is saved first.\n")
+        job.stop_signal = job.stop_signal or number
+
+    before = {number: signal.signal(number, ask_to_stop) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,76 @@
+"""Bytes on the wire and the time of a step, by arithmetic, for one causal document in each sequence."""
+
+from dataclasses import dataclass
+
+from seqpar.integrations.hf.anatomy import Anatomy
+from seqpar.partition.heads import split_heads
+from seqpar.plan.cluster import Choice
+from seqpar.plan.tracing import Tracer
+from seqpar.train.config import Config
+from seqpar.train.prepare import memory_settings
+
+# A backward pass costs two forward ones, and half as much again in a fused attention kernel.
+_DENSE, _ATTENTION = 3.0, 3.5
+_RERUNS = {"off": 0.0, "keep_attention": 0.0, "layers": 1.0, "halves": 1.5}
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of one optimizer step. `sent` is what the busiest rank sends."""
+
+    sent: float
+    seconds: float
+    tokens_per_second: float
+
+
+class Clock:
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer, text, model = tracer, tracer.text, tracer.whole
+        self.heads = text.num_attention_heads
+        self.kv_heads = getattr(text, "num_key_value_heads", None) or self.heads
+        self.head_size = getattr(text, "head_dim", None) or text.hidden_size // self.heads
+        experts = next(
+            (n for name in ("num_local_experts", "num_experts", "n_routed_experts") if (n := getattr(text, name, 0))), 1
+        )
+        active = (getattr(text, "num_experts_per_tok", None) or experts) / experts
+        layers = Anatomy(model).stack.named_parameters()
+        self.per_token = sum(p.numel() * (active if ".experts." in name else 1) for name, p in layers)
+        self.output = model.get_output_embeddings().weight.numel()
+        self.parameters = sum(p.numel() for p in model.parameters())
+        self.trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+
+    def cost(self, choice: Choice, config: Config, chunks: int) -> Cost:
+        cluster, train, settings = self.tracer.cluster, config.train, memory_settings(config)
+        length, layers, width = config.data.seq_len, self.tracer.layers, 2 if train.dtype == "bfloat16" else 4
+        tokens, reruns = (
+            train.micro_batch_size * length / choice.sp,
+            _RERUNS["layers" if settings.offload else settings.checkpoint],
+        )
+        share = split_heads(self.heads, self.kv_heads, choice.ulysses)[0]
+        member = tokens * choice.ulysses
+
+        # Tiles run again in backward, which is then also a checkpoint's second run.
+        dense_passes = _DENSE + max(reruns, bool(settings.tile_layers))
+        dense = 2 * tokens * (self.per_token * dense_passes + self.output * (_DENSE + 1)) / cluster.flops
+        attention = layers * 2 * member * length * len(share.q) * self.head_size * (_ATTENTION + reruns) / cluster.flops
+
+        per_head = layers * self.head_size * width
+        exchanged = per_head * (member - tokens) * 2 * (len(share.q) + len(share.kv)) * (2 + reruns)
+        passed = per_head * member * (choice.ring - 1) * 2 * len(share.kv) * (3 + reruns)
+        others = 1 - 1 / cluster.devices
+        if choice.engine == "fsdp":
+            each_pass, each_step = others * ((2 + (reruns > 1) / 2) * width * self.parameters + 4 * self.trained), 0.0
+        else:
+            each_pass, each_step = 0.0, others * 8 * self.trained
+        parked = 2 * layers * tokens * self.tracer.text.hidden_size * width * bool(settings.offload)
+
+        def link(ranks: int) -> float:
+            return cluster.node_link if ranks <= cluster.per_node else cluster.network
+
+        exchange, work = exchanged / link(choice.ulysses), dense + attention
+        hidden = min(exchange * (1 - 1 / min(chunks, len(share.q))), attention)
+        one_pass = work + exchange - hidden + max(passed / link(choice.sp) - attention, 0)
+        one_pass = max(one_pass, each_pass / link(cluster.devices), parked / cluster.host_link)
+        passes = -(-train.batch_size // (train.micro_batch_size * choice.dp))
+        seconds = passes * one_pass + max(each_step / link(cluster.devices) - work * 2 / 3, 0)
+        return Cost(passes * (exchanged + passed + each_pass) + each_step, seconds, train.batch_size * length / seconds)

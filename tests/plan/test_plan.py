@@ -1,0 +1,103 @@
+import json
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from transformers import GPT2Config, LlamaConfig
+
+import seqpar
+from seqpar.cli import main
+from seqpar.plan import advice, runs
+from seqpar.plan.cluster import Choice, Cluster
+from seqpar.plan.pretend import Ledger, fake_job
+from seqpar.plan.search import Planner
+from seqpar.train.config_file import load_config
+from seqpar.train.loading import load_architecture
+from seqpar.train.prepare import memory_settings
+
+SIZES = {"hidden_size": 64, "intermediate_size": 224, "num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+def llama(layers):
+    return LlamaConfig(**SIZES, num_hidden_layers=layers, vocab_size=500, max_position_embeddings=2048)
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    llama(2).save_pretrained(tmp_path / "a [model]")
+    seqpar.destroy()
+
+    def plan(*arguments, status=0, model=tmp_path / "a [model]"):
+        assert main(["plan", str(model), "--devices", "2", *map(str, arguments)]) == status
+        return capsys.readouterr()[status]
+
+    return plan
+
+
+class RealLedger(Ledger):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return self._note(func(*args, **kwargs or {}))
+
+
+def _real_peak(mesh, config, ring):
+    from transformers import LlamaForCausalLM
+
+    model = seqpar.parallelize(LlamaForCausalLM(llama(8)), memory_settings(config), mesh=mesh.arranged(ring)).train()
+    ids = torch.zeros(1, config.data.seq_len).long()
+    with RealLedger() as ledger:
+        model(ids[:, :8], labels=ids[:, :8]).loss.backward()
+        ledger.peak = before = ledger.held()
+        model(ids, labels=ids).loss.backward()
+    return ledger.peak - before
+
+
+@pytest.mark.parametrize(("memory", "ring"), [("save", 1), ("none", 2)])
+@pytest.mark.sample(1)
+def test_four_fake_layers_predict_the_tensors_of_eight_real_ones(pool, tmp_path, memory, ring):
+    llama(8).save_pretrained(tmp_path)
+    config, _ = runs.starting_run(str(tmp_path), [], on_cpu=True)
+    seqpar.destroy()
+    with fake_job(2):
+        planner = Planner(config, runs.architecture_of(config), Cluster(2, 1e9, cpu=True))
+        option = planner.option(Choice(2 // ring, ring, 1, "ddp", memory), 2048)
+    used = option.footprint
+    assert used.kept + used.working == pytest.approx(pool.run(2, _real_peak, option.config, ring)[0], rel=0.1)
+    assert used.state == 16 * sum(p.numel() for p in planner.tracer.whole.parameters())
+
+
+def test_the_longest_sequence_fills_the_memory_and_becomes_a_run(plan, tmp_path):
+    (best,) = json.loads(plan("--cpu", "--memory", "0.1 GB", "--json", "--output", tmp_path / "run.yaml"))["options"]
+    assert 0.97 * 90e6 < best["bytes"]["total"] <= 90e6
+    config = load_config(str(tmp_path / "run.yaml"))
+    assert (config.data.seq_len, config.parallel.sp, config.memory.save) == (best["seq_len"], 2, True)
+    assert load_architecture(config).max_position_embeddings >= best["seq_len"] > 2048
+
+
+def test_with_room_to_spare_nothing_is_recomputed(plan):
+    text = plan("--memory", "80GiB", "--seq-len", "4096", "--top", "1")
+    assert "a [model] in bfloat16" in text
+    assert [line.split()[-1] for line in text.splitlines() if "memory settings" in line] == ["none"]
+    assert "These are predictions" in text
+
+
+def test_what_cannot_be_planned_says_why(plan, tmp_path):
+    assert "at any length" in plan("--memory", "1MB", status=1)
+    assert "Name a new file" in plan("--memory", "1GB", "--output", tmp_path / "a [model]" / "config.json", status=1)
+    assert "cannot be loaded" in plan("--memory", "1GB", model=tmp_path, status=1)
+    GPT2Config().save_pretrained(tmp_path / "gpt2")
+    assert "2 to 1024" in plan("--memory", "1GB", "--seq-len", 2000, model=tmp_path / "gpt2", status=1)
+    with pytest.raises(SystemExit):
+        plan("--memory", "80")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the machine's memory")
+def test_a_run_that_runs_out_of_memory_is_told_what_would_fit(run_file, capsys):
+    seqpar.destroy()
+    full = mock.patch("seqpar.train.loop.train_step", side_effect=torch.OutOfMemoryError("out of memory"))
+    with full, mock.patch.object(advice, "capacity", return_value=10**8):
+        assert main(["train", str(run_file)]) == 1
+    seqpar.destroy()
+    *_, heading, line = capsys.readouterr().err.splitlines()
+    assert "ran out of memory" in heading
+    assert load_config(str(run_file), line.partition("(")[0].split()).parallel.sp == 1
