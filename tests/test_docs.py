@@ -1,0 +1,72 @@
+"""The manual's code runs, its configs load and its links lead somewhere."""
+
+import os
+import re
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from accelerate.state import AcceleratorState, GradientState
+
+import seqpar
+from seqpar.train.config_file import load_config
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+# What a page takes the reader to have already.
+GIVEN = {
+    "own-loop.md": """
+from torch.utils.data import DataLoader
+from transformers import AutoModelForCausalLM, TrainingArguments
+model = AutoModelForCausalLM.from_pretrained(MODEL)
+rows = dataset = [{"input_ids": torch.arange(9), "labels": torch.arange(9)}] * 4
+batches, args = list(DataLoader(dataset)), TrainingArguments(FOLDER, use_cpu=True, report_to="none")
+""",
+}
+# Its fragments are those of examples/plain_gpt.py and tests/compiler, where Inductor's minutes are spent once.
+FRAGMENTS = {"compile.md"}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def _run(_, code, model, folder):
+    rank = str(torch.distributed.get_rank())
+    launcher = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "4", "OMP_NUM_THREADS": "1"}
+    with mock.patch.dict(os.environ, launcher, MASTER_ADDR="localhost"):
+        exec(code, {"torch": torch, "seqpar": seqpar, "MODEL": model, "FOLDER": folder})
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    return True
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if blocks(page, "python") and page.name not in FRAGMENTS],
+    ids=lambda page: page.name,
+)
+def test_a_pages_python_runs_on_four_ranks(pool, page, tiny_model, tmp_path):
+    code = "\n".join([GIVEN.get(page.name, ""), *blocks(page, "python")])
+    code = code.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', "MODEL")
+    assert pool.run(4, _run, code, str(tiny_model), str(tmp_path)) == [True] * 4
+
+
+def test_whole_runs_in_yaml_load(tmp_path):
+    runs = [text for page in PAGES for text in blocks(page, "yaml") if "output:" in text]
+    assert runs
+    for text in runs:
+        (tmp_path / "run.yaml").write_text(text)
+        assert load_config(str(tmp_path / "run.yaml")).data.seq_len
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text()):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], link
