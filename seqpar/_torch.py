@@ -1,11 +1,12 @@
-"""Every private torch name that seqpar uses, so that a torch upgrade has one file to check."""
+"""The private torch names that seqpar uses, so that an upgrade of torch has this file and _tracing.py to check."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.autograd.graph import Node
 from torch.distributed import ProcessGroup
 from torch.distributed.distributed_c10d import _resolve_process_group
@@ -55,8 +56,19 @@ def no_torch_function() -> AbstractContextManager:
     return torch._C.DisableTorchFunctionSubclass()
 
 
-def forward_hooks(module: torch.nn.Module, *, before: bool = True) -> list[Callable[..., Any]]:
-    return [*(module._forward_pre_hooks.values() if before else ()), *module._forward_hooks.values()]
+class HookTables(NamedTuple):
+    """A module's hooks, each kind by number."""
+
+    before_forward: dict
+    after_forward: dict
+    before_backward: dict
+    after_backward: dict
+
+
+def hook_tables(module: torch.nn.Module) -> HookTables:
+    return HookTables(
+        module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    )
 
 
 def is_fake(x: object) -> bool:
@@ -70,6 +82,17 @@ def in_fake_mode() -> bool:
 
 def fake_tensor_mode() -> FakeTensorMode:
     return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def on_shapes(op: Any, x: FakeTensor, *args: Any, **kwargs: Any) -> Any:
+    """An operator with one tensor argument and results on its device, by its meta kernel alone.
+
+    FakeTensorMode would do the same after ten times as much bookkeeping.
+    """
+    with in_kernel_invocation_manager(x.fake_mode):
+        result = op(x, *args, **kwargs)
+    fake = partial(FakeTensor, x.fake_mode, device=x.fake_device)
+    return fake(result) if isinstance(result, torch.Tensor) else [fake(each) for each in result]
 
 
 def start_fake_job(ranks: int) -> None:

@@ -10,6 +10,7 @@ import torch
 from filelock import FileLock
 
 from seqpar.train.config import Config
+from seqpar.world import local_ranks
 
 _LAUNCHERS = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LOCAL_SIZE", "MASTER_ADDR", "MASTER_PORT"
 _PATIENCE = 300
@@ -37,15 +38,15 @@ def advice(config: Config, device: torch.device, ranks: int) -> str:
     return _IN_GENERAL
 
 
-def capacity(device: torch.device, local_ranks: int) -> int:
-    """The bytes that one rank may use."""
+def capacity(device: torch.device, sharing: int) -> int:
+    """The bytes that one rank may use, on a machine that `sharing` ranks share."""
     if device.type != "cpu":
         return torch.get_device_module(device).get_device_properties(device).total_memory
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // local_ranks
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // sharing
 
 
 def _plan(config: Config, run: str, device: torch.device, ranks: int) -> str:
-    local = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or ranks)
+    local = local_ranks()
     memory, host = capacity(device, local), capacity(torch.device("cpu"), local)
     command = [sys.executable, "-m", "seqpar", "plan", run, "--json", "--top=2", f"--devices={ranks}"]
     command += [

@@ -9,20 +9,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage
 
-from seqpar._torch import TorchDispatchMode, fake_tensor_mode, in_fake_mode, is_fake, pytree, start_fake_job
+from seqpar._torch import TorchDispatchMode, fake_tensor_mode, in_fake_mode, is_fake, on_shapes, pytree, start_fake_job
 from seqpar.errors import SeqparError
 from seqpar.kernels import Gradients, Request
 from seqpar.kernels.partial import differentiable, wide
 from seqpar.mesh import destroy
 
-_FACTORIES = {
-    getattr(torch.ops.aten, name) for name in "empty empty_like empty_permuted empty_strided zeros ones".split()
-}
-_UPDATES = {
-    getattr(packet, overload)
-    for packet in (getattr(torch.ops.aten, name) for name in "add_ copy_ zero_ lerp_ masked_fill_ mul_".split())
-    for overload in packet.overloads()
-}
+aten = torch.ops.aten
+
+
+def _overloads(names: str) -> set:
+    packets = [getattr(aten, name) for name in names.split()]
+    return {getattr(packet, overload) for packet in packets for overload in packet.overloads()}
+
+
+_FACTORIES = _overloads("empty empty_like empty_permuted empty_strided zeros ones")
+# Most of a trace is the exchange's cutting and copying, and these two sets let it skip the slow general way.
+_UPDATES = _overloads("add_ copy_ zero_ lerp_ masked_fill_ mul_")
+_ALLOCATIONS = {aten.new_empty.default, aten.clone.default}
 
 
 @contextmanager
@@ -54,10 +58,17 @@ class Ledger(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.ops.prim.device.default and is_fake(args[0]):
-            return func(*args)
-        if func in _UPDATES and is_fake(args[0]):  # a fake tensor has nothing to update, and asking it takes long
-            return args[0]
+        if args and is_fake(args[0]):
+            if func is torch.ops.prim.device.default:
+                return args[0].fake_device
+            if func in _UPDATES:
+                return args[0]
+            if func.is_view and func.namespace == "aten":
+                return on_shapes(func, *args, **kwargs)
+            if func in _ALLOCATIONS and kwargs.get("device") is None and not in_fake_mode():
+                return self._note(on_shapes(func, *args, **kwargs))
+        if func is aten.cat.out and is_fake(kwargs["out"]):
+            return kwargs["out"]
         if in_fake_mode():  # DTensor is working out a shape
             return func(*args, **kwargs)
         tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
@@ -67,7 +78,7 @@ class Ledger(TorchDispatchMode):
             # Its results exist already, so all that is needed is a handle to wait on.
             args = tuple([] if isinstance(arg, list) and arg and isinstance(arg[0], int) else arg for arg in args)
             return func(*pytree.tree_map_only(Tensor, lambda x: torch.empty(0, dtype=x.dtype), args), **kwargs)
-        if func.overloadpacket in _FACTORIES and str(kwargs.get("device")) == "cpu" and not any(map(is_fake, tensors)):
+        if func in _FACTORIES and str(kwargs.get("device")) == "cpu" and not any(map(is_fake, tensors)):
             dtype = kwargs.get("dtype") or (tensors[0].dtype if tensors else torch.get_default_dtype())
             if dtype.is_floating_point:
                 with self.fake:  # `tensors` holds a skeleton's weight that is given a device, or nothing

@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from seqpar.mesh import init
@@ -15,6 +15,8 @@ from seqpar.train.config import Config
 # Tracing takes seconds, so a choice is passed over if one like it predicts that it needs this much of the memory.
 _HOPELESS = 1.15
 _MOST_TRACES = 12
+# For the longest: how far a trace aims past the edge, and the widest ratio of lengths to draw a line over.
+_OVERSHOOT, _NEAR = 1.1, 1.5
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,7 @@ class Planner:
         self.clock = Clock(self.tracer)
 
     def option(self, choice: Choice, seq_len: int) -> Option:
-        config = choice.applied_to(self.config, seq_len)
-        return Option(choice, config, self.tracer.trace(config), self._cost(choice, seq_len))
+        return self._option(choice, seq_len, self.tracer.trace(choice.applied_to(self.config, seq_len)))
 
     def fits(self, footprint: Footprint) -> bool:
         return footprint.total <= self.cluster.usable and footprint.host <= self.cluster.host_memory
@@ -64,38 +65,52 @@ class Planner:
         return options
 
     def longest(self, memory: str, limit: int | None = None) -> Option | None:
-        """With all devices on one sequence; None if not even a short one fits."""
+        """With all devices on one sequence; None if not even a short one fits.
+
+        The peak is the largest of several moments, each linear in the length. So between two traces it lies on or
+        below the line that joins them, and two on either side of the edge are enough.
+        """
         devices = self.cluster.devices
         ulysses = self._widths(devices)[0]
         choice = Choice(ulysses, devices // ulysses, 1, "fsdp" if devices > 1 else "ddp", memory)
-        step = devices * 128
-
-        def excess(option: Option) -> float:
-            used = option.footprint
-            return max(used.total / self.cluster.usable, used.host / self.cluster.host_memory) - 1
-
-        free = self.cluster.usable - self.tracer.state(choice.engine).total
-        if free <= 0:
+        if (state := self.tracer.state(choice.engine).total) >= self.cluster.usable:
             return None
-        # Memory is linear in the length, piece by piece, so secants find the edge in a few traces.
-        row = self.tracer.text.hidden_size * (2 if self.config.train.dtype == "bfloat16" else 4)
-        guess = devices * free / (row * (8 + self.tracer.layers / 2 * (MEMORY[memory].offload is None)))
-        tried: dict[int, Option] = {}
 
         def rounded(length: float) -> int:
+            step = devices * 128
             return min(max(int(length) // step, 1) * step, limit or sys.maxsize)
 
-        length = rounded(guess)
-        while length not in tried and len(tried) < 8:
-            tried[length] = latest = self.option(choice, length)
-            if -0.01 < excess(latest) <= 0:
-                break
-            other = min(tried.keys() - {length}, key=lambda n: abs(n - length), default=0)
-            base = excess(tried[other]) if other else -free / self.cluster.usable
-            slope = (excess(latest) - base) / (length - other)
-            length = rounded(length - (excess(latest) + 0.003) / slope if slope > 0 else 2 * length)
-        fitting = [length for length, option in tried.items() if self.fits(option.footprint)]
-        return tried[max(fitting)] if fitting else None
+        traces: dict[int, Footprint] = {}
+        length = rounded(self._first_guess(memory, self.cluster.usable - state))
+        while length not in traces:
+            traces[length] = used = self.tracer.trace(choice.applied_to(self.config, length))
+            low = max((n for n, each in traces.items() if self.fits(each)), default=0)
+            high = min((n for n, each in traces.items() if not self.fits(each)), default=0)
+            if low and high:
+                length = max(rounded(low + (high - low) * self._room(traces[low], traces[high])), low)
+                if high < _NEAR * low or len(traces) >= _MOST_TRACES:
+                    return self._option(choice, length, _between(traces[low], traces[high], length - low, high - low))
+            elif not 1 <= (scale := self._room(replace(used, kept=0, working=0, host=0), used)) < 1.01:
+                # Some of the peak does not grow with the length, so the edge is further off than this scale says.
+                length = rounded(length * min(scale, 100) * (_OVERSHOOT if low else 1 / _OVERSHOOT))
+        return self._option(choice, low, traces[low]) if low else None
+
+    def _first_guess(self, memory: str, free: float) -> float:
+        """From the hidden states that layers keep, and some for one layer's work."""
+        train, layers = self.config.train, self.tracer.layers
+        hidden = self.tracer.text.hidden_size * (2 if train.dtype == "bfloat16" else 4)
+        per_token = hidden * train.micro_batch_size / self.cluster.devices
+        if MEMORY[memory].offload is None:
+            return free / (per_token * (layers / 2 + 16))
+        return min(free / 16, self.cluster.host_memory / layers) / per_token
+
+    def _room(self, start: Footprint, end: Footprint) -> float:
+        """How far one can go along the line from `start` to `end`, which is 1, until the device or its host is full."""
+        limits = (self.cluster.usable, start.total, end.total), (self.cluster.host_memory, start.host, end.host)
+        return min(((limit - a) / (b - a) for limit, a, b in limits if b > a), default=math.inf)
+
+    def _option(self, choice: Choice, seq_len: int, footprint: Footprint) -> Option:
+        return Option(choice, choice.applied_to(self.config, seq_len), footprint, self._cost(choice, seq_len))
 
     def _cost(self, choice: Choice, seq_len: int) -> Cost:
         config = choice.applied_to(self.config, seq_len)
@@ -134,3 +149,7 @@ class Planner:
             if o.choice.sp >= choice.sp and o.choice.engine in ("ddp", choice.engine)
         ]
         return state + max(guesses + same, default=0)
+
+
+def _between(start: Footprint, end: Footprint, part: int, whole: int) -> Footprint:
+    return Footprint(*(a + (b - a) * part // whole for a, b in zip(astuple(start), astuple(end), strict=True)))

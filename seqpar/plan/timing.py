@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from seqpar.integrations.hf.anatomy import Anatomy
+from seqpar.memory.settings import checkpoint_of
 from seqpar.partition.heads import split_heads
 from seqpar.plan.cluster import Choice
 from seqpar.plan.tracing import Tracer
@@ -42,10 +43,7 @@ class Clock:
     def cost(self, choice: Choice, config: Config, chunks: int) -> Cost:
         cluster, train, settings = self.tracer.cluster, config.train, memory_settings(config)
         length, layers, width = config.data.seq_len, self.tracer.layers, 2 if train.dtype == "bfloat16" else 4
-        tokens, reruns = (
-            train.micro_batch_size * length / choice.sp,
-            _RERUNS["layers" if settings.offload else settings.checkpoint],
-        )
+        tokens, reruns = train.micro_batch_size * length / choice.sp, _RERUNS[checkpoint_of(settings)]
         share = split_heads(self.heads, self.kv_heads, choice.ulysses)[0]
         member = tokens * choice.ulysses
 

@@ -12,6 +12,7 @@ from seqpar.plan import advice, runs
 from seqpar.plan.cluster import Choice, Cluster
 from seqpar.plan.pretend import Ledger, fake_job
 from seqpar.plan.search import Planner
+from seqpar.plan.tracing import Tracer
 from seqpar.train.config_file import load_config
 from seqpar.train.loading import load_architecture
 from seqpar.train.prepare import memory_settings
@@ -70,6 +71,9 @@ def test_the_longest_sequence_fills_the_memory_and_becomes_a_run(plan, tmp_path)
     (best,) = json.loads(plan("--cpu", "--memory", "0.1 GB", "--json", "--output", tmp_path / "run.yaml"))["options"]
     assert 0.97 * 90e6 < best["bytes"]["total"] <= 90e6
     config = load_config(str(tmp_path / "run.yaml"))
+    with fake_job(2):
+        traced = Tracer(config, runs.architecture_of(config), Cluster(2, 1e8, cpu=True)).trace(config)
+    assert 0.97 * 90e6 < traced.total <= 90e6
     assert (config.data.seq_len, config.parallel.sp, config.memory.save) == (best["seq_len"], 2, True)
     assert load_architecture(config).max_position_embeddings >= best["seq_len"] > 2048
 
