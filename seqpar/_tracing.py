@@ -102,11 +102,6 @@ def tensor_tables(module: nn.Module) -> tuple[dict, dict, dict]:
     return module._parameters, module._buffers, vars(module)
 
 
-def hook_tables(module: nn.Module) -> tuple[dict, ...]:
-    """A module's hooks by number: before and after forward, then before and after backward."""
-    return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-
-
 def fsdp_hook_numbers(module: nn.Module) -> set[int]:
     """The numbers of the hooks by which FSDP2 gathers and frees this module's parameters."""
     if not hasattr(module, "_get_fsdp_state"):

@@ -69,7 +69,8 @@ def share(group: ProcessGroup, value: object) -> list:
 
 def fingerprint(x: Tensor) -> str:
     """A short text that differs, but for a 2^-32 chance, when shape, dtype or any value does."""
-    data = x.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    data = x.detach().cpu().reshape(-1)
+    data = (data if data.stride(0) == 1 else data.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
     return f"{x.dtype}{list(x.shape)} with checksum {zlib.crc32(data.numpy().data):08x}"
 
 

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import atexit
 import math
-import os
-import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import partial
-from itertools import groupby
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -20,10 +17,10 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from seqpar._torch import device_types
-from seqpar.agreement import Claim, add_host_twin, agree, peers_alive, share
+from seqpar.agreement import Claim, add_host_twin, agree
 from seqpar.errors import SeqparError
 from seqpar.handles import give_handle
+from seqpar.world import claim_device, device_type_of, ranks_per_node, start_world
 
 T = TypeVar("T")
 # The number of head chunks whose exchange hides behind each other's attention; 1 or False for none.
@@ -80,7 +77,7 @@ class Mesh:
         """Use process groups that exist already. Without `dp_group`, dp_size is 1."""
         if not isinstance(sp_group, ProcessGroup):
             raise SeqparError(f"sp_group={sp_group!r} is not a process group that this rank belongs to. Pass its own.")
-        device_mesh = DeviceMesh.from_group(sp_group, _device_type(sp_group), mesh_dim_names=("sp",))
+        device_mesh = DeviceMesh.from_group(sp_group, device_type_of(sp_group), mesh_dim_names=("sp",))
         return cls._build(device_mesh, sp_group, dp_group)
 
     @classmethod
@@ -161,11 +158,12 @@ def init(
     if timeout is not None:
         _registry.timeout = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
     if not dist.is_initialized():
-        _start_world(device)
+        start_world(device, _registry.timeout)
+        _registry.started_world = True
     world = _registry.world = dist.group.WORLD
     assert world is not None
-    device_type = device or _device_type(world)
-    _claim_device(device_type)
+    device_type = device or device_type_of(world)
+    claim_device(device_type)
     add_host_twin(world, _registry.timeout)
     size = world.size() if sp is None else sp
 
@@ -176,7 +174,7 @@ def init(
 
     agree(world, "seqpar.init", describe)
     if ring == "auto":
-        on_node = math.gcd(size, _ranks_per_node(world))
+        on_node = math.gcd(size, ranks_per_node(world))
         widths = [n for n in range(min(on_node, heads or on_node), 0, -1) if on_node % n == 0]
         widths = [n for n in widths if widths[0] % n == 0]
     else:
@@ -287,54 +285,6 @@ def _grid(dp: int, sp: int, device_type: str) -> Mesh:
 
 def _consecutive(size: int) -> ProcessGroup:
     return dist.new_subgroups(size, timeout=_registry.timeout)[0]
-
-
-def _ranks_per_node(world: ProcessGroup) -> int:
-    """The most consecutive ranks that always share a node."""
-    # Containers on different machines may have one host name, so the launcher's numbering of nodes counts too.
-    node = socket.gethostname(), os.environ.get("GROUP_RANK") or os.environ.get("CROSS_RANK")
-    return math.gcd(*(len(list(ranks)) for _, ranks in groupby(share(world, node))))
-
-
-def _accelerator_type() -> str:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    # Apple's MPS has no collectives.
-    return "cpu" if accelerator is None or accelerator.type == "mps" else accelerator.type
-
-
-def _device_type(group: ProcessGroup) -> str:
-    return _accelerator_type() if _accelerator_type() in device_types(group) else "cpu"
-
-
-def _claim_device(device_type: str) -> None:
-    if device_type == "cpu":
-        return
-    if device_type != _accelerator_type():
-        raise SeqparError(f"device={device_type!r} is not available here. Use {_accelerator_type()!r}.")
-    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.accelerator.device_count()
-    # A device other than the first is the caller's own choice, and a rank that sees one device has no choice.
-    if torch.accelerator.current_device_index() == 0 and count > 1:
-        if index >= count:
-            raise SeqparError(
-                f"Local rank {index} has no device: this machine has {count}. Launch one rank per device."
-            )
-        torch.accelerator.set_device_index(index)
-
-
-def _start_world(device_type: str | None) -> None:
-    device_type = device_type or _accelerator_type()
-    _claim_device(device_type)
-    backend = dist.get_default_backend_for_device(device_type)
-    launched = {name: name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")}
-    if all(launched.values()):
-        with peers_alive("start-up"):
-            dist.init_process_group(backend, timeout=_registry.timeout)
-    elif os.environ.get("WORLD_SIZE", "1") != "1":
-        missing = ", ".join(name for name, present in launched.items() if not present)
-        raise SeqparError(f"WORLD_SIZE is set but {missing} is not. Launch with torchrun or deepspeed, which set all.")
-    else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    _registry.started_world = True
 
 
 @atexit.register

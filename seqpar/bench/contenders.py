@@ -11,6 +11,7 @@ from torch import Tensor
 
 from seqpar.bench.cases import Case
 from seqpar.errors import SeqparError
+from seqpar.integrations.deepspeed_start import require_deepspeed, start_deepspeed
 from seqpar.layout import Layout
 from seqpar.mesh import Mesh, Overlap
 from seqpar.parallel.attention import attention
@@ -54,7 +55,7 @@ class Contenders:
         )
 
     def deepspeed(self) -> Step:
-        start_deepspeed(self.case, self.mesh)
+        start_peer(self.case, self.mesh)
         from deepspeed.sequence.layer import DistributedAttention
 
         kernel = _Free.apply if self.case.suite == "exchange" else self._sdpa()
@@ -96,16 +97,11 @@ class Contenders:
         )
 
 
-def start_deepspeed(case: Case, mesh: Mesh) -> None:
-    try:
-        import deepspeed
-    except ImportError:
-        raise SeqparError("not installed: pip install --no-build-isolation deepspeed") from None
+def start_peer(case: Case, mesh: Mesh) -> None:
+    require_deepspeed("The comparison")
     if case.tokens % mesh.sp_size or case.kv_heads < mesh.sp_size:
         raise SeqparError("it needs a length that the ranks divide, and a KV head for each rank")
-    if mesh.device.type == "cpu":  # spares minutes of compiling an all-reduce that no case uses
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed(dist.get_backend(), verbose=False)
+    start_deepspeed(mesh)
 
 
 class _Free(torch.autograd.Function):

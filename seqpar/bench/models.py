@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, LlamaConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from seqpar.bench.cases import Case
-from seqpar.bench.contenders import Step, start_deepspeed
+from seqpar.bench.contenders import Step, start_peer
 from seqpar.errors import SeqparError
 from seqpar.integrations.parallelize import parallelize
 from seqpar.memory.settings import Settings
@@ -45,7 +45,7 @@ class Models:
 
     def alst(self) -> Step:
         case, ranks = self.case, self.mesh.sp_size
-        start_deepspeed(case, self.mesh)
+        start_peer(case, self.mesh)
         if case.heads % ranks or ranks == 1:
             raise SeqparError("it needs several ranks that divide the heads")
         from deepspeed.runtime.sequence_parallel.ulysses_sp import TiledFusedLogitsLoss, TiledMLP

@@ -15,6 +15,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from seqpar.errors import SeqparError
+from seqpar.world import local_ranks
 
 
 def positive(text: str) -> int:
@@ -25,7 +26,7 @@ def positive(text: str) -> int:
 
 def join_launcher(nproc: int | None) -> None:
     """For a process that some launcher started as one of its ranks."""
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or os.environ["WORLD_SIZE"])
+    ranks = local_ranks()
     if nproc not in (None, ranks):
         raise SeqparError(f"--nproc {nproc} contradicts the launcher, which started {ranks} ranks here. Leave it out.")
     # torchrun limits the threads and deepspeed does not; ranks that each spin on every core run several times slower.

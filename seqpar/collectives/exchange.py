@@ -59,7 +59,7 @@ def exchange(
 ) -> Sequence[Tensor]:
     """One round for all of `xs`. HEADS takes [B, S_local, N, H] to [B, S, N_local, H], and TOKENS takes it back."""
     if torch.compiler.is_compiling():
-        return _transposed(exchange_as_op(_transposed(xs), scatter_idx, splits, group, name))
+        return transposed(exchange_as_op(transposed(xs), scatter_idx, splits, group, name))
     # The dispatcher's way into a Python op costs as much as a short sequence's whole transfer.
     return _Exchange.apply(scatter_idx, splits, group, name, *xs)
 
@@ -136,7 +136,8 @@ def _other(idx: int) -> int:
     return TOKENS if idx == HEADS else HEADS
 
 
-def _transposed(xs: Sequence[Tensor]) -> list[Tensor]:
+def transposed(xs: Sequence[Tensor]) -> list[Tensor]:
+    """Between [B, N, S, H] and the order in which tensors travel."""
     return [x.transpose(1, 2) for x in xs]
 
 
@@ -222,14 +223,14 @@ def _op(
     group, splits = group_named(group_name), _unflatten(len(xs), tokens, heads)
     if check:
         agree(group, "a compiled all_to_all", lambda: _claim(xs[0], scatter_idx, splits[0]))
-    return _transposed(start(_transposed(xs), scatter_idx, splits, group, name)())
+    return transposed(start(transposed(xs), scatter_idx, splits, group, name)())
 
 
 @_op.register_fake
 def _fake(
     xs: list[Tensor], scatter_idx: int, gather_idx: int, tokens: list[int], heads: list[int], rank: int, *_: object
 ) -> list[Tensor]:
-    return _transposed(_allocate(xs, scatter_idx, _unflatten(len(xs), tokens, heads), rank))
+    return transposed(_allocate(xs, scatter_idx, _unflatten(len(xs), tokens, heads), rank))
 
 
 def _claim(x: Tensor, scatter_idx: int, split: Split) -> Claim:

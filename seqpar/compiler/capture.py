@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from seqpar._torch import is_fake, pytree
 from seqpar._tracing import assumptions, decompositions, function_behind, schema, symbolic_length
+from seqpar.autograd_walk import nodes_behind
 from seqpar.compiler.nodes import argument, mutates, operands, source_of
 from seqpar.compiler.state import standing_in
 from seqpar.compiler.watch import UNKNOWN_LINE, Watch, label_new_nodes, users_line
@@ -112,13 +113,7 @@ def _check_outputs(leaves: list, watch: Watch) -> None:
     for leaf in leaves:
         if not isinstance(leaf, Tensor | int | float | str | torch.SymInt | torch.SymFloat | None):
             raise SeqparError(f"it returns a {type(leaf).__name__}, where only tensors and numbers can be returned")
-    seen, waiting = set(), [leaf.grad_fn for leaf in leaves if isinstance(leaf, Tensor)]
-    while waiting:
-        node = waiting.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        waiting += [behind for behind, _ in node.next_functions]
+    for node in nodes_behind(leaves):
         function = function_behind(node)
         # The backward of a custom op stays with the op.
         if function is not None and not function.__name__.startswith("GeneratedBackwardFor"):

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from seqpar._tracing import fsdp_hook_numbers, hook_tables, tensor_tables
+from seqpar._torch import hook_tables
+from seqpar._tracing import fsdp_hook_numbers, tensor_tables
 from seqpar.errors import SeqparError
 
 _PLAIN = bool, int, float, str, type(None)
@@ -85,11 +86,11 @@ def unsharded(model: nn.Module, run: Callable[[], Any]) -> Any:
         if module is not model and (numbers := fsdp_hook_numbers(module))
     ]
     for module, numbers in sharded:
-        for number in numbers & hook_tables(module)[0].keys():
-            hook_tables(module)[0][number](module, (), {})
+        for number in numbers & hook_tables(module).before_forward.keys():
+            hook_tables(module).before_forward[number](module, (), {})
     output = run()
     for module, numbers in reversed(sharded):
-        for number in numbers & hook_tables(module)[1].keys():
-            changed = hook_tables(module)[1][number](module, (), output)
+        for number in numbers & hook_tables(module).after_forward.keys():
+            changed = hook_tables(module).after_forward[number](module, (), output)
             output = output if changed is None else changed
     return output

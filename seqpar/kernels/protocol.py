@@ -58,12 +58,6 @@ class Request:
         unserved = sorted(self.features().difference(served))
         return f"it cannot do {', '.join(unserved)}" if unserved else None
 
-    def for_heads(self, heads: range) -> Request:
-        def cut(x: Tensor | None, dim: int) -> Tensor | None:
-            return x if x is None or x.shape[dim] == 1 else x.narrow(dim, heads.start, len(heads))
-
-        return replace(self, alibi_slopes=cut(self.alibi_slopes, 0), sinks=cut(self.sinks, 0), bias=cut(self.bias, 1))
-
 
 @runtime_checkable
 class Kernel(Protocol):
@@ -108,6 +102,14 @@ class Passes(Protocol):
 @runtime_checkable
 class RingKernel(Kernel, Passes, Protocol):
     """A kernel that a ring can use. The requests for its pieces have no documents and no sinks, but `mask.offset`."""
+
+
+def cut_heads(request: Request, heads: range) -> Request:
+    def cut(x: Tensor | None, dim: int) -> Tensor | None:
+        return x if x is None or x.shape[dim] == 1 else x.narrow(dim, heads.start, len(heads))
+
+    slopes, sinks, bias = cut(request.alibi_slopes, 0), cut(request.sinks, 0), cut(request.bias, 1)
+    return replace(request, alibi_slopes=slopes, sinks=sinks, bias=bias)
 
 
 def cut_bias(bias: Tensor, rows: slice, tile: Tile) -> Tensor:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from einops import rearrange
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
 from seqpar._torch import device_flash, device_flash_backward
 from seqpar.kernels.mask import Mask
@@ -125,6 +124,8 @@ class Varlen:
         return request.beyond(*served) or flash_refusal(q, request) or True
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, request: Request) -> Tensor:
+        from torch.nn.attention.varlen import varlen_attn  # it loads torch's compiler, which takes seconds
+
         options: dict[str, Any] = {"scale": request.scale, "window_size": window_sides(request.mask)}
         if "enable_gqa" in inspect.signature(varlen_attn).parameters:
             options["enable_gqa"] = True

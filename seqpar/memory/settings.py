@@ -42,6 +42,11 @@ class Settings:
 LEAN = Settings(tile_layers=True, head_chunks=8, checkpoint="halves")
 
 
+def checkpoint_of(settings: Settings) -> Checkpoint:
+    # With offload, computing the first half again would bring all its inputs to the device at once.
+    return "layers" if settings.checkpoint == "halves" and settings.offload is not None else settings.checkpoint
+
+
 def settings_for(save_memory: bool | Settings) -> Settings:
     if isinstance(save_memory, Settings):
         return save_memory

@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from seqpar._torch import forward_hooks, is_fake
+from seqpar._torch import hook_tables, is_fake
+from seqpar.autograd_walk import nodes_behind
 from seqpar.errors import SeqparError
 from seqpar.kernels.partial import wide
 from seqpar.partition.spans import blocks
@@ -39,12 +40,13 @@ def tile_length(wanted: bool | int | None, x: Tensor, dim: int = 1) -> int:
 
 def hooks_inside(module: nn.Module) -> list[Callable[..., Any]]:
     """They would run once for each tile, which hangs those that gather weights, and without gradients."""
-    return [hook for inner in module.modules() if inner is not module for hook in forward_hooks(inner)]
+    tables = (hook_tables(inner) for inner in module.modules() if inner is not module)
+    return [hook for table in tables for hook in (*table.before_forward.values(), *table.after_forward.values())]
 
 
 def can_hold_the_loss(head: nn.Module) -> bool:
     """Whether `head` may return losses in place of logits: no hook reads its result, but those that shard weights."""
-    owners = [getattr(hook, "__module__", None) or "" for hook in forward_hooks(head, before=False)]
+    owners = [getattr(hook, "__module__", None) or "" for hook in hook_tables(head).after_forward.values()]
     return not hooks_inside(head) and all(owner.startswith(("torch.distributed.", "deepspeed.")) for owner in owners)
 
 
@@ -255,17 +257,13 @@ class _InTiles(torch.autograd.Function):
 
 def _gradients(ys: Sequence[Tensor], d_ys: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
     pairs = [(y, d_y) for y, d_y in zip(ys, d_ys, strict=True) if y.requires_grad]
-    known, seen, waiting = set(map(id, inputs)), set(), [y.grad_fn for y, _ in pairs]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [behind for behind, _ in node.next_functions]
-            if hasattr(node, "variable") and id(node.variable) not in known:
-                raise SeqparError(
-                    f"Work in tiles reads a learned tensor {list(node.variable.shape)} that is no parameter of its "
-                    "module, and would give it no gradient. Register it in the module, or leave the module untiled."
-                )
+    known = set(map(id, inputs))
+    for node in nodes_behind(ys):
+        if hasattr(node, "variable") and id(node.variable) not in known:
+            raise SeqparError(
+                f"Work in tiles reads a learned tensor {list(node.variable.shape)} that is no parameter of its "
+                "module, and would give it no gradient. Register it in the module, or leave the module untiled."
+            )
     if not pairs:
         return [None] * len(inputs)
     return torch.autograd.grad([y for y, _ in pairs], inputs, [d_y for _, d_y in pairs], allow_unused=True)

@@ -12,6 +12,7 @@ from torch import Tensor
 from seqpar.errors import SeqparError, SeqparWarning
 from seqpar.kernels import Kernel, RingKernel
 from seqpar.kernels.choice import choose
+from seqpar.kernels.protocol import cut_heads
 from seqpar.layout import Layout, member_runs
 from seqpar.mesh import MeshLike, for_heads
 from seqpar.parallel.compiled import attention_body, cast_for_autocast, opaque_attention
@@ -148,7 +149,7 @@ def attend_split(
     def local(xs: Sequence[Tensor], heads: range) -> Sequence[Tensor]:
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-            return run(q, k, v, request.for_heads(heads)).transpose(1, 2)
+            return run(q, k, v, cut_heads(request, heads)).transpose(1, 2)
 
         return [attend(*xs)] if joining is None else joining.attend(attend, xs)
 

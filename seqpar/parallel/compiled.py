@@ -6,20 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqpar.collectives.exchange import HEADS, TOKENS, Split, exchange
+from seqpar.collectives.exchange import HEADS, TOKENS, Split, exchange, transposed
 from seqpar.errors import SeqparError
 from seqpar.layout import Layout
 from seqpar.mesh import Mesh
 from seqpar.opaque import body, opaque
 from seqpar.parallel.inputs import check_4d, check_for_function, settle
-from seqpar.parallel.ulysses import Local, _attend, detour
+from seqpar.parallel.ulysses import Local, attend_with, detour
 from seqpar.partition.heads import split_heads
 from seqpar.randomness import seeded
-
-
-def swapped(*xs: Tensor) -> list[Tensor]:
-    """Between [B, N, S, H] and the order in which tensors travel."""
-    return [x.transpose(1, 2) for x in xs]
 
 
 def cast_for_autocast(x: Tensor) -> Tensor:
@@ -43,7 +38,7 @@ def opaque_attention(name: str, q: Tensor, k: Tensor, v: Tensor, /, **arguments:
     xs = list(tensors.values())
     shapes = [(*queries.shape[:3], values.shape[3]) for queries, values in zip(xs[::3], xs[2::3], strict=True)]
     random = bool(arguments.get("dropout_p", 0) > 0)
-    return swapped(*opaque(name, shapes, xs[0], random=random, **tensors, **arguments))
+    return transposed(opaque(name, shapes, xs[0], random=random, **tensors, **arguments))
 
 
 def attention_body(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -60,7 +55,7 @@ def attention_body(name: str) -> Callable[[Callable[..., Any]], Callable[..., An
             for key in arguments.keys() & {"q", "k", "v", "joint_q", "joint_k", "joint_v"}:
                 arguments[key] = arguments[key].transpose(1, 2)
             outs = function(**arguments)
-            return swapped(*([outs] if isinstance(outs, Tensor) else outs))
+            return transposed([outs] if isinstance(outs, Tensor) else outs)
 
         return function
 
@@ -81,7 +76,7 @@ def around(local: Local, xs: Sequence[Tensor], layout: Layout | None, kv_layout:
         for x, each, span in zip(xs, layouts, (share.q, share.kv, share.kv), strict=True)
     ]
     whole = opaque("to heads", shapes, q, q=q, k=k, v=v, mesh=mesh, layout=layout, kv_layout=kv_layout)
-    (out,) = _attend(local, whole, share, heads // kv_heads)
+    (out,) = attend_with(local, whole, share, heads // kv_heads)
     shape = *q.shape[:3], out.shape[3]
     return opaque("to tokens", [shape], out, x=out, heads=[heads, kv_heads], mesh=mesh, layout=layout)[0]
 

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from seqpar.errors import SeqparError
-from seqpar.kernels import Mask
 from seqpar.layout import Layout
 from seqpar.mesh import MeshLike
 from seqpar.parallel.compiled import around
 from seqpar.parallel.inputs import check_for_function, mesh_for, settle
-from seqpar.parallel.overlap import head_chunks
+from seqpar.parallel.overlap import asked_chunks
 from seqpar.parallel.ulysses import Stream, ulysses
 
 # The two dims to swap between each order and the exchange's own.
@@ -66,8 +65,7 @@ class UlyssesAttention(nn.Module):
         layouts = settle("UlyssesAttention", mesh, (q, k, v), layout, kv_layout, dims=self.dims, check=check)
         stream = Stream(self._reorder(q), self._reorder(k), self._reorder(v), *layouts)
         # What the function costs is not known, so it runs in chunks only where the mesh asks for them.
-        chunks = 1 if mesh.overlap == "auto" else head_chunks(mesh, stream.q.transpose(1, 2), Mask(1, 1))
-        return self._reorder(ulysses(local, [stream], mesh, random=True, chunks=chunks)[0])
+        return self._reorder(ulysses(local, [stream], mesh, random=True, chunks=asked_chunks(mesh))[0])
 
     def _reorder(self, x: Tensor) -> Tensor:
         swap = ORDERS[self.dims]

@@ -12,17 +12,19 @@ FEWEST_KEYS = 1024
 CPU_ROWS, DEVICE_ROWS = 4096, 32768
 
 
+def asked_chunks(mesh: Mesh) -> int:
+    """Those that the mesh's setting names; "auto" names none."""
+    return 1 if mesh.overlap == "auto" else MOST_CHUNKS if mesh.overlap is True else max(int(mesh.overlap), 1)
+
+
 def head_chunks(mesh: Mesh, q: Tensor, mask: Mask) -> int:
     """For q as [B, N, S_local, H]. It reads only what all ranks have in common."""
-    if mesh.overlap != "auto" and mesh.overlap is not True:
-        return max(int(mesh.overlap), 1)
-    heads = q.shape[1] // mesh.ulysses_size
-    if mesh.overlap is True:
-        return MOST_CHUNKS
+    if mesh.overlap != "auto":
+        return asked_chunks(mesh)
     # Beside a ring the exchange stays within a node, and each chunk would repeat the ring's calls.
     if mesh.ring_size > 1 or mesh.sp_size == 1 or mask.memo("keys", lambda: _mean_keys(mask)) < FEWEST_KEYS:
         return 1
-    rows = len(q) * mask.q_len * heads
+    rows = len(q) * mask.q_len * (q.shape[1] // mesh.ulysses_size)
     return max(min(rows // (CPU_ROWS if q.device.type == "cpu" else DEVICE_ROWS), MOST_CHUNKS), 1)
 
 

@@ -72,7 +72,7 @@ def _exchange_around(
             return _in_chunks(local, tensors, cast(list[Tokens], tokens), by_chunk, per_kv, group)
         q_spans, kv_spans = zip(*shares, strict=True)
         whole = _to_heads(tensors, tokens, [q_spans, kv_spans, kv_spans] * len(streams), group)
-        outs = _attend(local, whole, shares[group.rank()], per_kv)
+        outs = attend_with(local, whole, shares[group.rank()], per_kv)
         del whole
         return _to_tokens(outs, tokens[::3], q_spans, group)
 
@@ -115,14 +115,14 @@ def _in_chunks(
     try:
         for chunk, shares in enumerate(by_chunk):
             xs = [new if new.shape[2] else old for new, old in zip(outbound.take(chunk), xs, strict=True)]
-            inbound.give(chunk, _attend(local, xs, shares[group.rank()], per_kv))
+            inbound.give(chunk, attend_with(local, xs, shares[group.rank()], per_kv))
         return inbound.finish()
     finally:
         outbound.drain()
         inbound.drain()
 
 
-def _attend(local: Local, xs: list[Tensor], share: Heads, group: int) -> Sequence[Tensor]:
+def attend_with(local: Local, xs: list[Tensor], share: Heads, group: int) -> Sequence[Tensor]:
     if not share.q:
         # A rank with no head attends with a stand-in and drops the result. That tells it the output's size and dtype,
         # keeps it in the backward pass, and gives any parameters of the kernel the zero gradient that DDP waits for.

@@ -14,6 +14,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from torch._subclasses import FakeTensorMode
+from torch.nn.attention.varlen import varlen_attn
 
 from seqpar.kernels import flash, flex, varlen
 from seqpar.kernels.choice import KERNELS, choose
@@ -92,10 +93,10 @@ def torch_varlen(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_siz
 
 
 def run(name, problem):
-    stand_in = mock.create_autospec(varlen.varlen_attn, side_effect=torch_varlen)  # checks the real signature
+    stand_in = mock.create_autospec(varlen_attn, side_effect=torch_varlen)  # checks the real signature
     with (
         mock.patch.object(varlen, "capability", lambda x: 9),
-        mock.patch.object(varlen, "varlen_attn", stand_in),
+        mock.patch("torch.nn.attention.varlen.varlen_attn", stand_in),
         mock.patch.object(flash, "load", lambda module: package(name)),
     ):
         return assert_kernel_matches(KERNELS[name], problem)

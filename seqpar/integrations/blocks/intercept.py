@@ -1,7 +1,7 @@
 """Sending a module's calls of torch's attention functions to seqpar, in forward and in any recomputation."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from seqpar._torch import could_nest, function_modes, next_node_number, node_number, pytree, saved_tensor_hooks
 from seqpar.agreement import Claim, agree
+from seqpar.autograd_walk import nodes_behind
 from seqpar.collectives import all_gather
 from seqpar.errors import SeqparError
 from seqpar.layout import Layout
@@ -61,8 +62,11 @@ class Intercept(TorchFunctionMode):
         def leave(grads: Any, upstream: Any) -> None:
             self.__exit__(None, None, None)
 
-        roots = [x.grad_fn for x in pytree.tree_leaves(outputs) if isinstance(x, Tensor)]
-        for node in _nodes(roots, self._first_node if first_node is None else first_node):
+        def is_inner(node: Node) -> bool:
+            first = self._first_node if first_node is None else first_node
+            return bool(node.next_functions) and node_number(node) >= first
+
+        for node in nodes_behind(pytree.tree_leaves(outputs), is_inner):
             node.register_prehook(enter)
             node.register_hook(leave)
 
@@ -179,14 +183,3 @@ def _added(mask: Tensor, key_bias: Tensor) -> Tensor:
 def _autograd_state() -> object:
     """A reentrant checkpoint turns gradients off, and the other kind installs hooks."""
     return torch.is_grad_enabled(), saved_tensor_hooks()
-
-
-def _nodes(roots: Iterable[Node | None], first: int) -> set[Node]:
-    """The nodes behind `roots` that were made from number `first` on, without the leaves."""
-    found, waiting = set(), list(roots)
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in found and node.next_functions and node_number(node) >= first:
-            found.add(node)
-            waiting += [behind for behind, _ in node.next_functions]
-    return found

@@ -4,7 +4,7 @@ import inspect
 import sys
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial, update_wrapper
@@ -21,11 +21,11 @@ from seqpar.integrations.hf import batch, saving, trunk
 from seqpar.integrations.hf.anatomy import Anatomy
 from seqpar.integrations.hf.head import with_tiled_losses
 from seqpar.integrations.hf.interface import NAME, Call, Ticket, calling
-from seqpar.integrations.hf.loss import LogProbsOutput, local_targets
+from seqpar.integrations.hf.loss import local_targets
 from seqpar.integrations.hf.probe import NO_INTERFACE, Plan, Probe, TrunkRunner
-from seqpar.integrations.hf.tokens import SplitTokens, Tokens, spread
+from seqpar.integrations.hf.results import take_wanted
+from seqpar.integrations.hf.tokens import Tokens, spread
 from seqpar.kernels import Kernel
-from seqpar.layout import Layout
 from seqpar.memory.offloading import Offloader
 from seqpar.memory.settings import Settings
 from seqpar.memory.tiles import can_hold_the_loss, gather_as_one
@@ -190,13 +190,39 @@ class Driver:
         return self._split(self._enter_trunk, kwargs)
 
     def _split(self, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
-        model, mesh = self.anatomy.model, self.mesh
+        model = self.anatomy.model
         if batch.wants_cache(kwargs) and not (model.training and torch.is_grad_enabled()):
             return self._unsplit(forward, **kwargs)
         if self.anatomy.config._attn_implementation != NAME:  # set_attn_implementation would attend within the shard
             self.stock = self.anatomy.config._attn_implementation or "eager"
             self.anatomy.use_attention(NAME)
-        has_head = forward is self.model_forward
+        same_draws = self._agree(kwargs)
+        plan, kwargs = self.plan(), dict(kwargs)
+        wanted = take_wanted(kwargs, plan, has_head=forward is self.model_forward, return_dict=model.config.return_dict)
+        if hasattr(self.anatomy.config, "use_cache"):
+            kwargs["use_cache"] = False
+
+        call, labels = self._call(kwargs, wanted.shards), wanted.labels
+        call.local_head, call.local_outputs = wanted.shards or labels is not None, wanted.shards
+        run = partial(self._run, kwargs, partial(self._run_trunk, call, plan), forward)
+        layer, per_token = model.get_output_embeddings(), None
+        with calling(call), same_draws:
+            if labels and plan.finish and self.memory.tile_loss and not wanted.shards and can_hold_the_loss(layer):
+                finish, width = plan.finish
+
+                def local() -> torch.Tensor:
+                    return local_targets(labels.targets, cast(Tokens, call.tokens), width)
+
+                output, per_token = with_tiled_losses(run, layer, finish, width, local, self.memory.tile_loss)
+            else:
+                output = run()
+        return wanted.result(output, per_token, call.tokens, self.mesh)
+
+    def _agree(self, kwargs: dict[str, Any]) -> AbstractContextManager:
+        """Compare the call with the other ranks'. In the context returned, all draw the same random numbers."""
+        model, mesh = self.anatomy.model, self.mesh
+        # What runs on the whole sequence must drop the same units on every rank, or the ranks' losses would differ.
+        shares_seed = mesh.sp_size > 1 and model.training
 
         def describe() -> Claim:
             batch.check(self.anatomy, kwargs)
@@ -207,68 +233,8 @@ class Driver:
             state |= {"save_memory": replace(self.memory, offload=None)}
             return Claim(state | batch.facts(kwargs) if mesh.sp_size > 1 else {}, [draw_seed() if shares_seed else 0])
 
-        shares_seed = mesh.sp_size > 1 and model.training
         (seed,) = agree(mesh.sp_group, "the model's forward pass", describe)[0]
-        plan = self.plan()
-        kwargs = dict(kwargs)
-        shards, log_probs = kwargs.pop("return_shards", False), kwargs.pop("return_log_probs", False)
-        as_tuple = kwargs.get("return_dict", model.config.return_dict) is False
-        kwargs |= {"return_dict": True} | ({"use_cache": False} if hasattr(self.anatomy.config, "use_cache") else {})
-
-        keeps_all = isinstance(kwargs.get("logits_to_keep", 0), int) and not kwargs.get("logits_to_keep")
-        labelled = kwargs.get("labels") is not None
-        loss = plan.loss if has_head and labelled and keeps_all and "ignore_index" not in kwargs else None
-        if log_probs and loss is None:
-            raise SeqparError(
-                "return_log_probs needs labels, and a model whose loss is a cross-entropy over all tokens."
-            )
-        if shards and has_head and not (plan.local_head and keeps_all and (loss or not labelled)):
-            raise SeqparError(
-                "return_shards needs a head that works token by token, and no logits_to_keep. Leave it out."
-            )
-        if kwargs.get("shift_labels") is not None and not (
-            labelled and (loss is None or (loss.shifted and loss.counts_items))
-        ):
-            raise SeqparError(
-                "shift_labels needs labels beside it, and a causal model that reads it. Pass labels alone."
-            )
-        if loss is not None:
-            labels, targets, items = (
-                kwargs.pop("labels"),
-                kwargs.pop("shift_labels", None),
-                kwargs.pop("num_items_in_batch", None),
-            )
-            if not isinstance(labels, torch.Tensor) or labels.ndim != 2 or labels.dtype != torch.int64:
-                raise SeqparError("labels must be an int64 tensor [B, S], with -100 where a token does not count.")
-            targets = loss.targets(labels) if targets is None else targets
-
-        call = self._call(kwargs, shards)
-        call.local_head, call.local_outputs = shards or loss is not None, shards
-        run = partial(self._run, kwargs, partial(self._run_trunk, call, plan), forward)
-        layer, per_token = model.get_output_embeddings(), None
-        # What runs on the whole sequence must drop the same units on every rank, or the ranks' losses would differ.
-        with calling(call), seeded(mesh.device, seed) if shares_seed else nullcontext():
-            if loss and plan.finish and self.memory.tile_loss and not shards and can_hold_the_loss(layer):
-                finish, width = plan.finish
-
-                def local() -> torch.Tensor:
-                    return local_targets(targets, cast(Tokens, call.tokens), width)
-
-                output, per_token = with_tiled_losses(run, layer, finish, width, local, self.memory.tile_loss)
-            else:
-                output = run()
-
-        if loss is not None and call.tokens is not None:
-            if per_token is None:
-                value, per_token = loss.of_logits(output, targets, call.tokens, items)
-            else:
-                value = loss.total(output, per_token, targets, call.tokens, items)
-            if log_probs:
-                return LogProbsOutput(value, loss.log_probs(per_token, call.tokens))
-            output = type(output)(**{**output, "loss": value, "logits": output.logits if shards else None})
-        if shards and call.tokens is not None and not isinstance(call.tokens, SplitTokens):
-            _cut_unsplit(output, Layout(call.tokens.length, mesh=mesh))
-        return output.to_tuple() if as_tuple else output
+        return seeded(mesh.device, seed) if shares_seed else nullcontext()
 
     def _call(self, kwargs: dict[str, Any], shards: bool) -> Call:
         mesh, starts = self.mesh, batch.document_starts(kwargs)
@@ -289,11 +255,3 @@ class Driver:
             else:
                 output = trunk.run_with_cut_layers(call, self.anatomy, self.trunk_forward, kwargs, plan.layer_dims)
         return trunk.finish(call, output, local=cut_inputs)
-
-
-def _cut_unsplit(output: Any, layout: Layout) -> None:
-    """A sequence too short to split ran whole, but the caller asked for shards."""
-    for name in {"logits", "last_hidden_state"} & output.keys():
-        output[name] = layout.shard(output[name], 1)
-    if "hidden_states" in output:
-        output["hidden_states"] = tuple(x if x is None else layout.shard(x, 1) for x in output["hidden_states"])

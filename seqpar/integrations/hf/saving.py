@@ -19,7 +19,7 @@ from seqpar.integrations.hf.probe import Plan
 from seqpar.integrations.hf.staging import can_stage, run_staged
 from seqpar.memory.offloading import Offloader
 from seqpar.memory.recompute import checkpoint
-from seqpar.memory.settings import Settings
+from seqpar.memory.settings import Settings, checkpoint_of
 from seqpar.memory.tiles import autocast_as_now, gather_as_one, hooks_inside, in_tiles, tile_length
 from seqpar.randomness import draw_seed, seeded
 
@@ -57,14 +57,20 @@ def _enter(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwar
 @contextmanager
 def saving(anatomy: Anatomy, plan: Plan, settings: Settings, kwargs: dict[str, Any]) -> Iterator[None]:
     """For one pass through the trunk, with these arguments."""
-    asked = {**vars(anatomy.config), **{name: value for name, value in kwargs.items() if value is not None}}
-    inside = set(getattr(anatomy.trunk, "_can_record_outputs", None) or ()) - {"hidden_states"} | {"router_logits"}
-    recorded = any(asked.get(f"output_{name}") for name in inside)
-    token = runner.set(_Saver(anatomy, plan, settings, recorded=recorded) if _changes_layers(settings) else None)
+    token = runner.set(
+        _Saver(anatomy, plan, settings, recorded=_records(anatomy, kwargs)) if _changes_layers(settings) else None
+    )
     try:
         yield
     finally:
         runner.reset(token)
+
+
+def _records(anatomy: Anatomy, kwargs: dict[str, Any]) -> bool:
+    """Whether transformers collects results from inside the layers."""
+    asked = {**vars(anatomy.config), **{name: value for name, value in kwargs.items() if value is not None}}
+    inside = set(getattr(anatomy.trunk, "_can_record_outputs", None) or ()) - {"hidden_states"} | {"router_logits"}
+    return any(asked.get(f"output_{name}") for name in inside)
 
 
 def _changes_layers(settings: Settings) -> bool:
@@ -72,14 +78,13 @@ def _changes_layers(settings: Settings) -> bool:
 
 
 class _Saver:
-    """Runs the layers of one forward pass. `recorded`: transformers collects results from inside them."""
+    """Runs the layers of one forward pass."""
 
     def __init__(self, anatomy: Anatomy, plan: Plan, settings: Settings, *, recorded: bool) -> None:
         self.plan, self.settings, self.recorded = plan, settings, recorded
         self.numbers = {layer: number for number, layer in enumerate(anatomy.stack)}
         self.store = None if settings.offload is None else Offloader(settings.offload)
-        # Computing the first half again would bring all its inputs to the device at once.
-        self.checkpoint = "layers" if settings.checkpoint == "halves" and self.store else settings.checkpoint
+        self.checkpoint = checkpoint_of(settings)
         for layer in self.numbers:
             # transformers' own checkpoint would sit inside or around ours, depending on its version.
             if vars(layer).get("gradient_checkpointing") or vars(layer).get("_seqpar_checkpointing"):

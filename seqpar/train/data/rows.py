@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from seqpar.memory.tiles import IGNORED
 from seqpar.train.data.packing import REAL, START, TARGET
 
-IGNORED = -100
 _REMARKS = {
     "cut texts": "{:,} text(s) run on into a later sequence, which does not see their start",
     "cut examples": "{:,} prompt(s) or chat(s) are longer than data.seq_len, and were split",

@@ -1,6 +1,6 @@
 """DDP, FSDP2 and DeepSpeed behind one interface. Each averages gradients over all ranks, and knows nothing of SP."""
 
-from seqpar.errors import SeqparError
+from seqpar.integrations.deepspeed_start import require_deepspeed
 from seqpar.mesh import Mesh
 from seqpar.train.config import Config
 from seqpar.train.engines.base import Engine
@@ -13,13 +13,7 @@ def choose_engine(config: Config, mesh: Mesh) -> Engine:
     """Checks the settings, and touches no weights."""
     if config.parallel.engine != "deepspeed":
         return (Ddp if config.parallel.engine == "ddp" else Fsdp)(config, mesh)
-    try:
-        from seqpar.train.engines.zero import Zero
-    except ModuleNotFoundError as error:
-        if error.name != "deepspeed":
-            raise
-        raise SeqparError(
-            "parallel.engine=deepspeed needs DeepSpeed. Install it with: pip install --no-build-isolation "
-            "'deepspeed>=0.20.3' ninja"
-        ) from None
+    require_deepspeed("parallel.engine=deepspeed")
+    from seqpar.train.engines.zero import Zero
+
     return Zero(config, mesh)

@@ -20,6 +20,7 @@ from deepspeed.utils.tensor_fragment import fragment_address
 from torch import Tensor, nn
 
 from seqpar.errors import SeqparError
+from seqpar.integrations.deepspeed_start import start_deepspeed
 from seqpar.mesh import Mesh
 from seqpar.train import files
 from seqpar.train.config import Config
@@ -68,11 +69,7 @@ class Zero(Engine):
             f"parallel.engine=deepspeed, parallel.zero_stage={self.stage} and train.dtype={config.train.dtype} on "
             f"{dist.get_world_size()} rank(s)"
         )
-        os.environ.setdefault("LOCAL_RANK", str(mesh.device.index or 0))
-        # On a CPU, DeepSpeed would spend minutes compiling a shared-memory all-reduce that is meant for inference.
-        if mesh.device.type == "cpu":
-            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+        start_deepspeed(mesh)
         try:
             DeepSpeedConfig(self.settings)
         except (ValueError, AssertionError, TypeError) as error:
