@@ -23,9 +23,20 @@ model = AutoModelForCausalLM.from_pretrained(MODEL)
 rows = dataset = [{"input_ids": torch.arange(9), "labels": torch.arange(9)}] * 4
 batches, args = list(DataLoader(dataset)), TrainingArguments(FOLDER, use_cpu=True, report_to="none")
 """,
+    "compile.md": """
+from torch.nn.parallel import DistributedDataParallel
+from transformers import AutoModelForCausalLM
+from examples.plain_gpt import Gpt
+seqpar.init()
+def block(x, layout):
+    heads = x.unflatten(2, (2, 4)).transpose(1, 2)
+    return seqpar.attention(heads, heads, heads, layout, causal=True)
+x, seq_len, doc_lens, ids = torch.ones(1, 33, 8), 33, [30, 3], torch.arange(33)[None]
+model, gpt = AutoModelForCausalLM.from_pretrained(MODEL), Gpt()
+""",
 }
-# Its fragments are those of examples/plain_gpt.py and tests/compiler, where Inductor's minutes are spent once.
-FRAGMENTS = {"compile.md"}
+# Inductor takes a minute on four ranks.
+SLOW = {"compile.md"}
 
 
 def blocks(page, language):
@@ -44,7 +55,7 @@ def _run(_, code, model, folder):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if blocks(page, "python") and page.name not in FRAGMENTS],
+    [pytest.param(page, marks=[pytest.mark.slow] * (page.name in SLOW)) for page in PAGES if blocks(page, "python")],
     ids=lambda page: page.name,
 )
 def test_a_pages_python_runs_on_four_ranks(pool, page, tiny_model, tmp_path):

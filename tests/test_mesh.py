@@ -74,7 +74,7 @@ def test_a_mesh_can_come_from_the_users_own_groups(pool):
 def test_one_process_needs_no_launcher_and_no_heavy_import():
     program = """
 import sys, torch, seqpar
-assert not {"transformers", "deepspeed", "flash_attn"} & set(sys.modules)
+assert not {"transformers", "deepspeed", "flash_attn", "torch._dynamo"} & set(sys.modules)
 for _ in range(2):
     mesh = seqpar.init()
     x = torch.ones(1, 1, 3, 2)

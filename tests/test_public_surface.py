@@ -13,6 +13,15 @@ from seqpar.train.config import Config
 from seqpar.train.config_file import section_in
 
 ROOT = Path(__file__).parents[1]
+# Members of exported classes that seqpar's own code shares, and that the docs do not offer.
+INTERNAL = {
+    "Mask.band",
+    "Mask.segments",
+    "Mask.memo",
+    "Mask.real_keys",
+    "Request.by_place",
+    "UlyssesAttention.extra_repr",
+}
 
 
 def parameters(name, function):
@@ -36,7 +45,7 @@ def of_object(name, value):
             yield from parameters(name, value)
         for inner in dict.fromkeys([*inspect.get_annotations(value), *vars(value)]):
             member = getattr(value, inner, None)
-            if inner[0] != "_":
+            if inner[0] != "_" and f"{value.__name__}.{inner}" not in INTERNAL:
                 yield f"{name}.{inner}"
                 yield from (
                     parameters(f"{name}.{inner}", member)
@@ -65,10 +74,10 @@ def test_the_public_surface_is_the_recorded_one():
     assert surface() == (ROOT / "tests" / "public_surface.txt").read_text().splitlines()
 
 
-def test_every_exported_name_is_in_the_reference():
-    words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text()))
-    modules = seqpar, seqpar.collectives, seqpar.kernels, seqpar.memory
-    assert {name for module in modules for name in module.__all__} <= words
+def test_the_manual_has_every_public_name_and_argument():
+    words = {word for page in (ROOT / "docs").glob("*.md") for word in re.findall(r"\w+", page.read_text())}
+    lines = [line for line in surface() if line.startswith("seqpar.")]
+    assert {name for line in lines for name in re.findall(r"\w+", re.split("[=)]", line)[0])} - words == {"kwargs"}
 
 
 if __name__ == "__main__":

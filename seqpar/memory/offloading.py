@@ -103,7 +103,7 @@ class _OnHost(_Parked):
     """Copies run on a side stream. Device memory belongs to the main one, which waits for a copy before reusing it."""
 
     def leave(self, x: Tensor) -> None:
-        self._host = torch.empty(x.shape, dtype=x.dtype, pin_memory=True)
+        self._host = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True)
         self._leaving: tuple[Tensor, torch.Event] | None = x, self._copy(self._host, x)
 
     def settle(self) -> None:

@@ -102,14 +102,11 @@ class Tracer:
         )
 
         ledger, marks = Ledger(), []
-        engine = Fsdp(config, mesh) if parallel.engine == "fsdp" else Ddp(config, mesh)
+        engine = Fsdp(config, mesh) if parallel.engine == "fsdp" else _WithoutReducer(config, mesh)
         for layer in stack:  # before FSDP2's hooks gather the layer's weights
             layer.register_forward_hook(lambda *_: marks.append((ledger.held(), ledger.held(on_host=True))))
         with ledger:
-            if isinstance(engine, Fsdp):
-                engine.start(model, [])
-            else:  # DDP's buckets are the gradients themselves, and its reducer needs real tensors
-                engine.model, engine.ddp = model.to_empty(device="cpu"), None
+            engine.start(model if isinstance(engine, Fsdp) else model.to_empty(device="cpu"), [])
             for p in model.parameters():
                 p.grad = torch.zeros_like(p) if p.requires_grad else None
             ledger.peak = before = ledger.held()
@@ -141,6 +138,13 @@ class Tracer:
         if self.config.model.lora is not None:
             add_lora(model, self.config.model.lora)
         return model
+
+
+class _WithoutReducer(Ddp):
+    """DDP's buckets are the gradients themselves, and its reducer needs real tensors."""
+
+    def _replicated(self, model: nn.Module) -> None:
+        return None
 
 
 def _width(model: nn.Module) -> int:

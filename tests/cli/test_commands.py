@@ -134,7 +134,7 @@ def test_bench_counts_rounds_and_bytes_beside_its_peers(tmp_path):
         "one rank": [0, 0, 0],
     }
     for case in cases:
-        assert "DeepSpeed" in case["results"] or "not installed" in case["skipped"]["DeepSpeed"]
+        assert "DeepSpeed" in case["results"] or "pip install" in case["skipped"]["DeepSpeed"]
         for name, result in case["results"].items():
             assert [result[key] for key in ("rounds", "bytes_to_peers", "bytes_to_self")] == expected[name]
 

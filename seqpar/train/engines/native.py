@@ -73,12 +73,16 @@ class Ddp(_Native):
             for slot, value in part:
                 assign(slot, value, self.mesh.device)
         self._adopt(model)
-        self.ddp = None
-        if dist.get_world_size() > 1:
-            has_experts = any("expert" in name for name in self.trained)
-            self.ddp = DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=has_experts)
-            # Otherwise each forward pass waits for the first rank's rotary tables, which every rank has already.
-            self.ddp.broadcast_buffers = False
+        self.ddp = self._replicated(model)
+
+    def _replicated(self, model: nn.Module) -> DistributedDataParallel | None:
+        if dist.get_world_size() == 1:
+            return None
+        has_experts = any("expert" in name for name in self.trained)
+        ddp = DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=has_experts)
+        # Otherwise each forward pass waits for the first rank's rotary tables, which every rank has already.
+        ddp.broadcast_buffers = False
+        return ddp
 
     def accumulate(self, batch: dict[str, Tensor], scale: float, *, last: bool) -> Tensor:
         with nullcontext() if last or self.ddp is None else self.ddp.no_sync():
