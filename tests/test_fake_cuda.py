@@ -21,7 +21,7 @@ LENGTH = 1501
 
 
 class FakeCuda(TorchDispatchMode):
-    """Tensors on the host stay real, since masks are worked out there. It lists the operators that get device ones."""
+    """Tensors on the host stay real, since masks are worked out there."""
 
     def __init__(self):
         super().__init__()
@@ -30,11 +30,14 @@ class FakeCuda(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        if func is torch.ops.prim.device.default:
+            return func(*args)
         if func.namespace == "c10d":
             assert all(x.is_cuda and x.is_contiguous() for x in tensors), "NCCL takes contiguous device tensors"
             args = [[] if isinstance(arg, list) and arg and isinstance(arg[0], int) else arg for arg in args]
             return func(*pytree.tree_map_only(torch.Tensor, lambda _: torch.empty(0), args), **kwargs)
         self.called.add(func.name())
+        assert len({x.is_cuda for x in tensors if x.ndim}) < 2 or func is torch.ops.aten.copy_.default, func
         if "cuda" in str(kwargs.get("device")):
             with self.fake:
                 return func(*args, **kwargs)
@@ -80,6 +83,7 @@ def test_both_passes_keep_to_the_device(ring, overlap, kernel, documents, option
     with fake_job(4), mock.patch.object(varlen, "capability", return_value=9), mock.patch("torch.cuda._lazy_init"):
         mesh = replace(seqpar.init(ring=ring, overlap=overlap, device="cpu"), device=torch.device("cuda", 0))
         padding = torch.arange(LENGTH).expand(2, -1) < torch.tensor([[LENGTH], [1400]])
+        padding[0, 50:60] = kernel != "tiled"
         layout = seqpar.Layout(LENGTH, documents, padding, mesh=mesh)
         with FakeCuda() as mode:
             like = {"device": mesh.device, "dtype": torch.bfloat16}

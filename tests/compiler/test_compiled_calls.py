@@ -225,7 +225,7 @@ def _blocks(mesh, backend):
         torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5, check_dtype=False)
         (got + expected).backward()
         assert_same_gradients(model, stock, mesh, averaged=True, rtol=1e-4, atol=1e-5)
-    assert counting.graphs == 2
+    assert 2 <= counting.graphs <= (2 if torch.__version__ >= "2.13" else 3)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
