@@ -57,6 +57,18 @@ def test_named_cases(pool, name, ranks):
     pool.run(ranks, matches_reference, NAMED[name])
 
 
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(length=6, mask=("bool", [True] * 4), learned=False),
+        Problem(length=12, padding=[[1, 0, 0, 0] * 3, [0, 0, 1] * 4], options={"window": 3}),
+    ],
+    ids=["mask", "holes in a window"],
+)
+def test_a_query_that_sees_none_of_one_members_keys_gives_them_no_weight(pool, problem):
+    pool.run(RINGS[1], _with_kernel, problem, "sdpa")
+
+
 def test_cross_attention_needs_no_layouts(pool):
     pool.run(3, matches_reference, Problem(length=5, kv_length=13), pass_layout=False)
 
