@@ -3,6 +3,7 @@
 python scripts/trial_memory.py [DOCUMENTS]
 """
 
+import os
 import re
 import sys
 import tempfile
@@ -63,6 +64,7 @@ def loading(folder: Path) -> bool:
 
 def main(documents: str = "3000") -> None:
     disable_progress_bar()
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # or glibc keeps freed tensors resident in the ranks
     with tempfile.TemporaryDirectory() as name:
         sys.exit(not all([data(Path(name), int(documents)), loading(Path(name))]))
 
