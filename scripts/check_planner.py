@@ -89,7 +89,7 @@ def main():
             real = measure(folders[0], choice, length)
             if first:
                 cells = [
-                    f"{r / 1e6:.1f} | {p / 1e6:.1f} ({p / r - 1:+.1%})"
+                    f"{r / 1e6:.1f} | {p / 1e6:.1f} ({p / r - 1:+z.1%})"
                     for r, p in zip(real, predicted[index], strict=True)
                 ]
                 split = f"{choice.ulysses} x {choice.ring} x {choice.dp}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -41,6 +42,20 @@ def group_named(name: str) -> ProcessGroup:
 def device_types(group: ProcessGroup) -> list[str]:
     """The kinds of device whose tensors `group` can carry."""
     return [device.type for device in group._device_types]
+
+
+def gloo_group_beside(group: ProcessGroup, timeout: timedelta) -> ProcessGroup:
+    """The same ranks over gloo. Only they call this, once.
+
+    new_group names a group by a count of earlier ones. Called by members alone, it hangs where their counts differ
+    (torch 2.13), or makes the counts differ so that a later call hangs (2.14). This meets in the group's own store.
+    """
+    store = torch.distributed.PrefixStore("seqpar", group.get_group_store())
+    beside, gloo = ProcessGroup(store, group.rank(), group.size()), ProcessGroup.BackendType.GLOO
+    backend = torch.distributed.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+    beside._register_backend(torch.device("cpu"), gloo, backend)
+    beside._set_default_backend(gloo)
+    return beside
 
 
 def profiled(name: str) -> AbstractContextManager:

@@ -4,6 +4,7 @@ A collective on tensors of different sizes aborts the process or returns garbage
 the caller, so even ranks that reach different calls get an answer, and the group works afterwards.
 """
 
+import atexit
 import hashlib
 import warnings
 import zlib
@@ -18,12 +19,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from seqpar._torch import device_types
+from seqpar._torch import device_types, gloo_group_beside
 from seqpar.errors import SeqparError, SeqparWarning
 
 _COUNTS = 6
 _PATIENCE = timedelta(seconds=120)
 _host_twins: WeakKeyDictionary[ProcessGroup, ProcessGroup] = WeakKeyDictionary()
+# This joins their threads, which abort the process if they free a tensor after Python has gone.
+atexit.register(_host_twins.clear)
 
 
 @dataclass
@@ -77,8 +80,7 @@ def fingerprint(x: Tensor) -> str:
 def add_host_twin(group: ProcessGroup, timeout: timedelta | None) -> None:
     """Give a device-only group a gloo twin, so that agreeing never waits for the device. Its members all call this."""
     if group.size() > 1 and "cpu" not in device_types(group) and group not in _host_twins:
-        ranks = dist.get_process_group_ranks(group)
-        _host_twins[group] = dist.new_group(ranks, timeout, backend="gloo", use_local_synchronization=True)
+        _host_twins[group] = gloo_group_beside(group, timeout or dist.default_pg_timeout)
 
 
 @contextmanager

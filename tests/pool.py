@@ -1,5 +1,6 @@
 """Four gloo workers that all tests share, so that a distributed case costs milliseconds."""
 
+import faulthandler
 import multiprocessing
 import os
 import sys
@@ -52,6 +53,7 @@ def _serve(rank, path, pipe):
     pair, _ = dist.new_subgroups(2)
     while (task := pipe.recv()) is not None:
         size, fn, args, kwargs = task
+        faulthandler.dump_traceback_later(DEADLINE - 10)  # says where a rank hangs
         try:
             torch.manual_seed(0)
             seqpar.destroy()
@@ -62,6 +64,7 @@ def _serve(rank, path, pipe):
             pipe.send((True, fn(mesh, *args, **kwargs)))
         except BaseException:
             pipe.send((False, traceback.format_exc()))
+        faulthandler.cancel_dump_traceback_later()
     sys.stdout.flush()
     os._exit(0)
 

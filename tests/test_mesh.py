@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import seqpar
 from seqpar import SeqparError
+from seqpar.agreement import Claim, add_host_twin, agree
 
 
 def _grid(_):
@@ -69,6 +70,22 @@ def _own_mesh(_):
 
 def test_a_mesh_can_come_from_the_users_own_groups(pool):
     pool.run(4, _own_mesh)
+
+
+def _device_only(_):
+    rank = dist.get_rank()
+    dist.new_group([0, 1])  # rank 1 is now in more groups than rank 2
+    group = dist.new_group([1, 2], backend="cuda:gloo")
+    if rank in (1, 2):
+        add_host_twin(group, None)
+        assert agree(group, "a call", lambda: Claim(counts=[rank])) == [[1], [2]]
+        with pytest.raises(SeqparError, match="heads: 1 on rank 1; 2 on rank 2"):
+            agree(group, "a call", lambda: Claim({"heads": rank}))
+    dist.barrier(dist.new_group())
+
+
+def test_members_of_a_device_only_group_agree_on_the_host_and_later_groups_still_form(pool):
+    pool.run(4, _device_only)
 
 
 def test_one_process_needs_no_launcher_and_no_heavy_import():
