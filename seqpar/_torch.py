@@ -10,7 +10,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.autograd.graph import Node
 from torch.distributed import ProcessGroup
-from torch.distributed.distributed_c10d import _resolve_process_group
+from torch.distributed.distributed_c10d import _resolve_process_group, _world
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -56,6 +56,15 @@ def gloo_group_beside(group: ProcessGroup, timeout: timedelta) -> ProcessGroup:
     beside._register_backend(torch.device("cpu"), gloo, backend)
     beside._set_default_backend(gloo)
     return beside
+
+
+def group_of_one() -> ProcessGroup:
+    """This rank alone. The count of groups stays as it is, since other ranks may not call this."""
+    count, _world.group_count = _world.group_count, -len(_world.pg_names)  # a name that no other group gets
+    try:
+        return torch.distributed.new_group([torch.distributed.get_rank()], use_local_synchronization=True)
+    finally:
+        _world.group_count = count
 
 
 def profiled(name: str) -> AbstractContextManager:

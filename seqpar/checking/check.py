@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
+from seqpar._torch import group_of_one
 from seqpar.checking import rewritten
 from seqpar.checking.compare import Pair, Row, any_loss, compare, same_on_all_ranks
 from seqpar.compiler.auto import driver_of
@@ -136,7 +136,7 @@ def _text_loss(model: nn.Module, batch: dict[str, Any], real: Tensor | None) -> 
 
 
 def _module_pairs(module: nn.Module, example: Tensor, dim: int, mesh: Mesh) -> Iterator[tuple[str, Pair, Layout]]:
-    alone = Mesh.from_group(dist.new_group([dist.get_rank()], use_local_synchronization=True))
+    alone = Mesh.from_group(group_of_one())
     takes_layout = "layout" in inspect.signature(module.forward).parameters
     example = example.float() if example.is_floating_point() and example.element_size() < 4 else example
 

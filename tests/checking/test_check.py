@@ -76,6 +76,15 @@ def test_broken_models_fail_and_the_first_layer_at_fault_is_named(pool, name, ve
     assert detail in table.splitlines()[1]
 
 
+def _new_group(_):
+    torch.distributed.barrier(torch.distributed.new_group())
+
+
+def test_the_job_can_form_groups_after_some_of_its_ranks_checked_a_module(pool):
+    pool.run(2, _verdicts, "handwritten")
+    pool.run(4, _new_group)
+
+
 def test_a_70b_config_is_shrunk_without_building_it(tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
     AutoConfig.for_model("llama", num_key_value_heads=8, vocab_size=128256, **sizes).save_pretrained(tmp_path)
