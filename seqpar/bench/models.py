@@ -20,7 +20,7 @@ from seqpar.mesh import Mesh
 
 _SETTINGS: dict[str | None, bool | Settings] = {
     "default": False,
-    "keep_attention": Settings(tile_layers=True, checkpoint="keep_attention"),
+    "keep_attention": Settings(checkpoint="keep_attention"),
     "save_memory": True,
 }
 _ALST = "alst"
