@@ -19,7 +19,8 @@ from seqpar.errors import SeqparError
 from seqpar.handles import behind, give_handle
 from seqpar.mesh import Mesh, MeshLike, resolve
 from seqpar.opaque import body, opaque
-from seqpar.partition.order import Runs, balance, joined, portion
+from seqpar.partition.order import balance
+from seqpar.partition.runs import Runs, index_of, joined, portion
 from seqpar.partition.spans import spans, split_evenly
 
 _MEMO_SIZE = 32
@@ -189,10 +190,6 @@ def member_runs(layout: Layout, mesh: Mesh) -> list[Runs]:
     """The tokens of each member of the ring, once its ranks have exchanged."""
     size = mesh.ulysses_size
     return [joined(sum(layout._runs[start : start + size], ())) for start in range(0, mesh.sp_size, size)]
-
-
-def index_of(runs: Runs, device: torch.device | str) -> Tensor:
-    return torch.cat([torch.arange(run.start, run.stop, device=device) for run in runs or [range(0)]])
 
 
 def agree_once(

@@ -1,19 +1,32 @@
 """Which keys each query sees, as a description whose size is linear in the length."""
 
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from seqpar.partition.order import Documents
+from seqpar.partition.runs import index_of
+from seqpar.partition.sight import Excerpt, Sight
 from seqpar.partition.spans import spans
 from seqpar.partition.tiles import Band, Segment
 
 T = TypeVar("T")
 Rule = Callable[[range, range], Tensor]
+
+
+class Reach(NamedTuple):
+    """A mask token by token, as flat host tensors. Numbers count through the batch: `row * length + position`."""
+
+    first: Tensor  # query i sees the real ones of the keys at hand from first[i] up to stop[i]
+    stop: Tensor
+    place: Tensor  # the number of the key at whose place each query stands
+    queries: Tensor  # the number of each query at hand
+    keys: Tensor
+    real: Tensor  # bool, for each key at hand
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +51,8 @@ class Mask:
     rule: Rule | None = None
     # In a piece of a ring's work, query i stands at the place of key i + offset.
     offset: int = 0
+    # The tensors are [1, N, tokens, H], and hold just these tokens. All else here still describes the whole batch.
+    excerpt: Excerpt | None = None
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -59,6 +74,30 @@ class Mask:
         """Every document that has queries and real keys."""
         return list(self._segments())
 
+    def sight(self, batch: int) -> Sight:
+        """`batch` is the number of rows. An excerpt knows its own."""
+        batch = batch if self.excerpt is None else self.excerpt.batch
+        return self.memo(("sight", batch), lambda: Sight(self.segments, self.band, batch, self.q_len, self.kv_len))
+
+    def excerpted(self, excerpt: Excerpt) -> "Mask":
+        """The same mask for some of its tokens. It shares what has been worked out about the whole."""
+        part = replace(self, excerpt=excerpt)
+        vars(part).update(segments=self.segments, ragged=self.ragged)
+        part._memo["sight", excerpt.batch] = self.sight(excerpt.batch)
+        return part
+
+    def rectangles(self, *, by_place: bool) -> list[Segment]:
+        """The segments, cut to the tokens at hand. `by_place` says that scores depend on where tokens stand."""
+        if (excerpt := self.excerpt) is None:
+            return self.segments
+        found = self.sight(excerpt.batch).rectangles(excerpt, by_place=by_place)
+        return self.memo(("rectangles", by_place), lambda: list(found))
+
+    def reach(self, batch: int) -> Reach:
+        """What each query at hand sees, for a mask that has segments. `rule` hides more."""
+        sight = self.sight(batch)
+        return self.memo(("reach", sight.batch), lambda: self._reach(sight))
+
     def memo(self, key: Hashable, build: Callable[[], T]) -> T:
         """`build()`, computed once for all the layers that share this mask."""
         if key not in self._memo:
@@ -71,6 +110,21 @@ class Mask:
         """bool [B or 1, kv_len] on `device`."""
         real = torch.ones(1, self.kv_len, dtype=torch.bool) if self.padding is None else self.padding
         return self.memo(("real keys", device), lambda: real.to(device, copy=True))
+
+    def _reach(self, sight: Sight) -> Reach:
+        whole = (range(sight.batch * self.q_len),), (range(sight.batch * self.kv_len),)
+        queries, keys = map(index_of, whole if self.excerpt is None else self.excerpt[1:])
+        table = torch.tensor(
+            [(d.q.start, d.q.stop, d.k.start, d.k.stop, d.shift) for d in sight.documents], device="cpu"
+        )
+        number = torch.searchsorted(table[:, 1].contiguous(), queries, right=True).clamp_(max=len(table) - 1)
+        q_start, q_stop, k_start, k_stop, shift = table[number].unbind(1)
+        place = queries + shift
+        first = torch.searchsorted(keys, (place - self.band.farthest).maximum(k_start))
+        stop = torch.searchsorted(keys, (place - self.band.nearest + 1).minimum(k_stop))
+        stop = stop.maximum(first).where((q_start <= queries) & (queries < q_stop), first)
+        real = self.real_keys(queries.device).expand(sight.batch, -1)[keys // self.kv_len, keys % self.kv_len]
+        return Reach(first, stop, place, queries, keys, real)
 
     def _segments(self) -> Iterator[Segment]:
         q_docs, kv_docs = self.q_docs or ((self.q_len,),), self.kv_docs or ((self.kv_len,),)

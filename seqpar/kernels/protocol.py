@@ -27,7 +27,7 @@ class Request:
     alibi_slopes: Tensor | None = None  # [N]
     sinks: Tensor | None = None  # [N]: one more score in each softmax, whose value is zero
     bias: Tensor | None = None  # [B, N, Sq, Sk], any dim of which may be 1; bool means true where visible
-    # The call is served piece by piece, through a RingKernel's forward and backward.
+    # The call is served in excerpts, through a RingKernel's forward and backward.
     ring: bool = False
     seed: int = 0  # a piece's forward and backward both draw their dropout from it
     learned: frozenset[str] = frozenset()  # which of "alibi_slopes" and "bias" a piece's backward differentiates
@@ -101,7 +101,11 @@ class Passes(Protocol):
 
 @runtime_checkable
 class RingKernel(Kernel, Passes, Protocol):
-    """A kernel that a ring can use. The requests for its pieces have no documents and no sinks, but `mask.offset`."""
+    """A kernel that can work on some of a batch's tokens, as every route but Ulysses needs. It gets no sinks.
+
+    With `takes_excerpts = True`, one call serves a whole `mask.excerpt`. Without, it is called for one rectangle at a
+    time, with no documents, but `mask.offset`.
+    """
 
 
 def cut_heads(request: Request, heads: range) -> Request:

@@ -61,7 +61,9 @@ class _FusedTiles:
         )
         if request.mask.window is not None and request.mask.window < reach:
             return Q_BLOCK if request.mask.window < 16 * Q_BLOCK else 4 * Q_BLOCK
-        return 4 * Q_BLOCK if request.by_place else None
+        # A document's first key is real, but padding may hide all keys of an excerpt from some queries.
+        partly_padded = segment.holes and (request.mask.excerpt is not None or request.mask.offset)
+        return 4 * Q_BLOCK if request.by_place or partly_padded else None
 
     def forward(self, place: Place, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         causal, added = self._masks(place)

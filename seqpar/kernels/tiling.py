@@ -8,6 +8,7 @@ from torch import Tensor
 
 from seqpar.kernels.partial import differentiable, learned_zeros, merge_into, nothing_seen, wide, zeros
 from seqpar.kernels.protocol import Gradients, Request, cut_bias
+from seqpar.partition.runs import moved
 from seqpar.partition.spans import as_slice
 from seqpar.partition.tiles import Band, Segment, Tile, tiles
 
@@ -22,14 +23,19 @@ class Place(NamedTuple):
 
     @property
     def q(self) -> Index:
-        return self.segment.rows, slice(None), as_slice(self.tile.q)
+        return self._index(self.tile.q, 0)
 
     @property
     def k(self) -> Index:
-        return self.segment.rows, slice(None), as_slice(self.tile.k)
+        return self._index(self.tile.k, 1)
 
     def of_bias(self, bias: Tensor) -> Tensor:
         return cut_bias(bias, self.segment.rows, self.tile)
+
+    def _index(self, span: range, side: int) -> Index:
+        if self.segment.held_at is None:
+            return self.segment.rows, slice(None), as_slice(span)
+        return slice(0, 1), slice(None), as_slice(moved(span, self.segment.held_at[side]))
 
 
 class Scores:
@@ -101,6 +107,8 @@ class TileMath(Protocol):
 class InTiles:
     """A kernel's `attend`, `forward` and `backward`, from its way to compute one tile."""
 
+    takes_excerpts = True
+
     def math(self, scores: Scores) -> TileMath:
         raise NotImplementedError
 
@@ -109,15 +117,19 @@ class InTiles:
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, request: Request) -> tuple[Tensor, Tensor]:
         math = self.math(Scores(request, q))
-        if whole := _only_place(math, len(q)):
+        if whole := _only_place(math, q, k):
             return math.forward(whole, q, k, v)
-        out, lse = nothing_seen(q, v, wide(q.dtype) if math.k_block else q.dtype)
+        merges = math.k_block or request.mask.excerpt or request.mask.offset
+        out, lse = nothing_seen(q, v, wide(q.dtype) if merges else q.dtype)
+        reached = 0, 0  # the row and query from which on nothing has been seen
         for place in _places(math):
-            part = math.forward(place, q[place.q], k[place.k], v[place.k])
-            if math.k_block:
-                merge_into(out[place.q], lse[place.q], *part)
+            rows, _, queries = at = place.q
+            part = math.forward(place, q[at], k[place.k], v[place.k])
+            if (rows.start or 0, queries.start) < reached:
+                merge_into(out[at], lse[at], *part)
             else:
-                out[place.q], lse[place.q] = part
+                out[at], lse[at] = part
+            reached = max(reached, (rows.start or 0, queries.stop))
         return out, lse
 
     def backward(
@@ -125,7 +137,7 @@ class InTiles:
     ) -> Gradients:
         scores = Scores(request, q)
         math = self.math(scores)
-        if whole := _only_place(math, len(q)):
+        if whole := _only_place(math, q, k):
             return Gradients(*math.backward(whole, d_out, q, k, v, out, lse), scores.d_slopes, scores.d_bias)
         dq, dk, dv = (zeros(x.shape, scores.dtype, x.device) for x in (q, k, v))
         for place in _places(math):
@@ -137,15 +149,20 @@ class InTiles:
 
 
 def _places(math: TileMath) -> Iterator[Place]:
-    mask = math.scores.request.mask
-    for segment in mask.segments:
-        for tile in tiles(segment.q, segment.k, segment.shift, mask.band, math.q_block(segment), math.k_block):
-            yield Place(segment, tile)
+    request = math.scores.request
+    mask, band = request.mask, request.mask.band
+    for segment in mask.rectangles(by_place=request.by_place):
+        q_block = math.q_block(segment)
+        # Fused kernels start their causal mask in a corner, so the keys before the diagonal are a tile of their own.
+        corner = max(segment.q.start + segment.shift - segment.k.start, 0) if mask.causal and not q_block else 0
+        for keys in (segment.k[:corner], segment.k[corner:]):
+            for tile in tiles(segment.q, keys, segment.shift, band, q_block, math.k_block):
+                yield Place(segment, tile)
 
 
-def _only_place(math: TileMath, batch: int) -> Place | None:
+def _only_place(math: TileMath, q: Tensor, k: Tensor) -> Place | None:
     """The tile that covers everything, if one does: its results need no copy."""
-    mask, first = math.scores.request.mask, next(_places(math), None)
-    if first is None or len(range(batch)[first.segment.rows]) < batch:
+    first = next(_places(math), None)
+    if first is None or len(range(len(q))[first.q[0]]) < len(q):
         return None
-    return first if (len(first.tile.q), len(first.tile.k)) == (mask.q_len, mask.kv_len) else None
+    return first if (len(first.tile.q), len(first.tile.k)) == (q.shape[2], k.shape[2]) else None

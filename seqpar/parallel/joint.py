@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from seqpar.errors import SeqparError
-from seqpar.layout import Layout, check_layout, index_of, member_runs, memo
+from seqpar.layout import Layout, check_layout, member_runs, memo
 from seqpar.mesh import Mesh
 from seqpar.parallel.inputs import Facts, describe_qkv
 from seqpar.parallel.options import paired_documents
 from seqpar.parallel.ulysses import Stream
-from seqpar.partition.order import Runs
+from seqpar.partition.runs import Runs, index_of
 from seqpar.partition.schedule import Holdings
 
 

@@ -15,7 +15,7 @@ from seqpar.kernels.mask import Rule
 from seqpar.kernels.partial import differentiable, learned_zeros, merge_into, nothing_seen, wide, zeros
 from seqpar.kernels.protocol import cut_bias
 from seqpar.mesh import Mesh
-from seqpar.partition.order import Runs
+from seqpar.partition.runs import Runs
 from seqpar.partition.schedule import Holdings, Piece, Schedule, Step
 from seqpar.partition.spans import as_slice
 

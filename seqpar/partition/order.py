@@ -2,14 +2,13 @@
 
 import heapq
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
 
+from seqpar.partition.runs import Runs, joined
 from seqpar.partition.spans import spans
 
-# Ranges of the sequence, in ascending order.
-Runs = tuple[range, ...]
 Documents = tuple[tuple[int, ...], ...]
 
 # Finer blocks balance better, and cost more kernel calls and messages.
@@ -36,23 +35,6 @@ def balance(sizes: tuple[int, ...], docs: Documents | None) -> tuple[Runs, ...]:
             best, load = order, busiest(order)
         blocks *= 2
     return best
-
-
-def joined(runs: Iterable[range]) -> Runs:
-    """Ranges that are sorted by their start, without the empty ones, and with those that touch made one."""
-    result: list[range] = []
-    for run in filter(None, runs):
-        if result and run.start <= result[-1].stop:
-            result[-1] = range(result[-1].start, max(run.stop, result[-1].stop))
-        else:
-            result.append(run)
-    return tuple(result)
-
-
-def portion(runs: Runs, part: range) -> Runs:
-    """The runs of the tokens `part`, counted along `runs`."""
-    starts = accumulate(map(len, runs), initial=0)
-    return joined(run[max(part.start - at, 0) : max(part.stop - at, 0)] for run, at in zip(runs, starts, strict=False))
 
 
 def _work_before(docs: Documents) -> Callable[[int], int]:

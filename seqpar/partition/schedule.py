@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
-from seqpar.partition.order import Runs, joined
+from seqpar.partition.runs import Runs, joined
 from seqpar.partition.tiles import Band, Segment, Tile, tiles
 
 # For each batch row, or once for all rows: each member's runs.

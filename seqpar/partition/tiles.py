@@ -29,6 +29,8 @@ class Segment(NamedTuple):
     k: range  # without the padding at either end
     shift: int  # query i stands at the place of key i + shift
     holes: bool  # whether padding remains inside `k`
+    # In an excerpt: what to add to a query's position, and to a key's, to find it in the tensors at hand.
+    held_at: tuple[int, int] | None = None
 
 
 class Tile(NamedTuple):
