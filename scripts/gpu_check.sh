@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the CUDA paths on one GPU or several, and writes gpu-report.txt to paste into a bug.
 # It uses the current Python environment (or PYTHON), which needs seqpar's dependencies, pytest, pytest-timeout and
-# hypothesis. It downloads nothing, and each part has a time limit: under 10 minutes in all.
+# hypothesis. It downloads nothing, and each part has a time limit: about 10 minutes in all.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
@@ -26,12 +26,12 @@ part() {
 part versions 20 "$python" -m tests.on_devices versions
 part "kernels and offload" 220 "$python" -m pytest -m gpu -q -rfE --tb=short tests/kernels tests/memory
 # Two ranks share a single GPU over gloo.
-part "exchange, overlap, ring and tiles" 100 \
+part "every route, overlap and tiles" 150 \
   "$python" -m torch.distributed.run --standalone --nproc-per-node $((gpus > 1 ? gpus : 2)) -m tests.on_devices
 part training 110 "$python" -m tests.on_devices train "$scratch" "$gpus"
-part benchmark 110 "$python" -m seqpar bench --nproc "$gpus" --dtype bfloat16 --seconds 1
+part benchmark 110 "$python" -m seqpar bench --nproc "$gpus" --dtype bfloat16 --seconds 1 --routes
 
-[ "$gpus" -gt 1 ] || verdicts+=("With one GPU, NCCL, large messages and the ring's link did not run.")
+[ "$gpus" -gt 1 ] || verdicts+=("With one GPU, messages went through the host: NCCL did not run, and no route was timed.")
 printf '%s\n' "" "== summary" "${verdicts[@]}" | tee -a "$report"
 echo "The report is in $report"
 [[ ${verdicts[*]} != *FAILED* ]]

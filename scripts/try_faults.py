@@ -34,16 +34,16 @@ FAULTS = {
         "collectives/exchange.py", "heads.add_ if target.sums else heads.copy_", "heads.copy_",
         "parallel/test_overlap.py",
     ),
-    "key gradients that never come home": (
-        "parallel/ring.py", "_add_at((dk, dv), step.sent, arriving())", "arriving()", "parallel/test_ring.py",
+    "a ring's own keys with no gradient": (
+        "parallel/ring.py", "dk += d_keys", "pass", "parallel/test_ring.py",
     ),
     "a hidden row that weighs in a merge": (
         "kernels/sdpa.py", "lse = lse.masked_fill(added.amax(-1).isneginf(), -torch.inf)", "pass",
         "parallel/test_masks.py",
     ),
-    "a tall window for flash-attn": (
-        "partition/schedule.py", "if len(tile.q) <= len(tile.k) or band.holds(tile.distances):", "if True:",
-        "kernels/test_ring_adapters.py",
+    "a halo that is one key short": (
+        "partition/sight.py", "band.farthest, q.stop", "band.farthest + 1, q.stop",
+        "parallel/test_routes.py",
     ),
     "only the last tile's weight gradient": (
         "memory/tiles.py", "else total.add_(grad)", "else total.copy_(grad)", "memory/test_parts.py",

@@ -12,7 +12,7 @@ from seqpar.integrations.parallelize import parallelize
 from seqpar.integrations.sampler import GroupSampler
 from seqpar.layout import Layout
 from seqpar.mesh import Mesh, destroy, get_mesh, init, is_initialized
-from seqpar.parallel.attention import attention, explain_kernel
+from seqpar.parallel.attention import attention, explain_kernel, explain_route
 from seqpar.parallel.joint import Joint
 from seqpar.parallel.module import UlyssesAttention
 from seqpar.parallel.swap import all_to_all
@@ -40,6 +40,7 @@ __all__ = [
     "destroy",
     "explain_kernel",
     "explain_rewrite",
+    "explain_route",
     "get_mesh",
     "init",
     "is_initialized",

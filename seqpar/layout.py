@@ -19,9 +19,9 @@ from seqpar.errors import SeqparError
 from seqpar.handles import behind, give_handle
 from seqpar.mesh import Mesh, MeshLike, resolve
 from seqpar.opaque import body, opaque
-from seqpar.partition.order import balance
-from seqpar.partition.runs import Runs, index_of, joined, portion
-from seqpar.partition.spans import spans, split_evenly
+from seqpar.partition.order import shard_runs
+from seqpar.partition.runs import Runs, in_every_row, index_of
+from seqpar.partition.spans import split_evenly
 
 _MEMO_SIZE = 32
 T = TypeVar("T")
@@ -79,8 +79,9 @@ class Layout:
                 f"seq_len={seq_len}."
             )
         batch_size = doc_rows if padding is None else len(padding)
+        member_size = mesh.ulysses_size if shard_lens is None else mesh.sp_size
         vars(self).update(seq_len=seq_len, doc_lens=docs, shard_lens=shards, batch_size=batch_size, mesh=mesh)
-        vars(self).update(_runs=_order(shards, docs, mesh.ulysses_size if shard_lens is None else mesh.sp_size))
+        vars(self).update(_runs=shard_runs(shards, docs, member_size, mesh.device.type))
         vars(self).update(_order_given=shard_lens is not None, _padding=padding, _memo={}, _agreed=set())
         give_handle(self)
 
@@ -183,13 +184,14 @@ def in_order_of(layout: Layout, doc_lens: DocLens | None, padding_mask: Tensor |
 
 def is_consecutive(layout: Layout) -> bool:
     """Whether joining the shards in the order of the ranks gives the sequence."""
-    return memo(layout, "consecutive", lambda: layout._runs == _order(layout.shard_lens, None, len(layout.shard_lens)))
+    return memo(
+        layout, "consecutive", lambda: layout._runs == shard_runs(layout.shard_lens, None, len(layout.shard_lens))
+    )
 
 
-def member_runs(layout: Layout, mesh: Mesh) -> list[Runs]:
-    """The tokens of each member of the ring, once its ranks have exchanged."""
-    size = mesh.ulysses_size
-    return [joined(sum(layout._runs[start : start + size], ())) for start in range(0, mesh.sp_size, size)]
+def runs_by_rank(layout: Layout, batch: int = 1) -> list[Runs]:
+    """Each rank's tokens of `batch` rows, numbered through the flattened batch."""
+    return [in_every_row(runs, batch, layout.seq_len) for runs in layout._runs]
 
 
 def agree_once(
@@ -255,12 +257,6 @@ def check_order(name: str, layout: Layout | None, mesh: Mesh, tokens: int) -> No
             "gives this rank other tokens. Pass the layout that cut these tensors; for consecutive pieces, pass "
             "Layout(seq_len, shard_lens=...)."
         )
-
-
-def _order(shards: tuple[int, ...], docs: tuple[tuple[int, ...], ...] | None, member_size: int) -> tuple[Runs, ...]:
-    members = [shards[start : start + member_size] for start in range(0, len(shards), member_size)]
-    held = balance(tuple(map(sum, members)), docs) if len(members) > 1 else [(range(sum(shards)),)]
-    return tuple(portion(runs, part) for runs, sizes in zip(held, members, strict=True) for part in spans(sizes))
 
 
 def _brief(value: list) -> str:

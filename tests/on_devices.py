@@ -6,28 +6,30 @@ import os
 import subprocess
 import sys
 from importlib.metadata import distributions
+from itertools import product
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 
 import seqpar
 from seqpar.checking.shrink import shrink
-from seqpar.collectives import exchange
 from seqpar.memory import Settings
+from seqpar.partition.routes import ROUTES
 from tests.reference import assert_near, dense_attention, leaves, random_qkv
 
 
-def attention(mesh, length, dtype, **options):
+def attention(mesh, length, dtype, route, **options):
     torch.manual_seed(0)
     q, k, v, upstream = random_qkv(2, 6 * mesh.sp_size + 3, 3, length, size=64, dtype=dtype)
-    documents = [[1, length - 1], [length]]
+    documents = [[1, length // 8, length - 1 - length // 8], [length]]
     layout, whole = seqpar.Layout(length, documents, mesh=mesh), leaves(*(x.to(mesh.device) for x in (q, k, v)))
     with mesh.device:
         expected = dense_attention(*whole, doc_lens=documents, **options)
     expected.backward(upstream.to(expected))
     local = leaves(*(layout.shard(x, 2) for x in whole), dtype=dtype)
-    out = seqpar.attention(*local, layout, **options)
+    out = seqpar.attention(*local, layout, route=route, **options)
     out.backward(layout.shard(upstream, 2).to(out))
     for got, wanted in zip([out, *(x.grad for x in local)], [expected, *(x.grad for x in whole)], strict=True):
         assert_near(layout.gather(got.detach(), 2), wanted.cpu(), dtype)
@@ -48,18 +50,30 @@ def model_step(mesh, save_memory):
         torch.testing.assert_close(got, q.grad, rtol=0, atol=1e-3 * q.grad.abs().max().item())
 
 
+def through_the_host(operations):
+    """gloo sends no CUDA tensor, and two ranks that share a GPU cannot use NCCL."""
+
+    def start(op):
+        host = op.tensor.cpu()
+        work = op.op(host, op.peer, op.group)
+        return SimpleNamespace(wait=lambda: (work.wait(), op.op is dist.irecv and op.tensor.copy_(host)))
+
+    return [start(op) for op in operations]
+
+
 def on_ranks():
     shared = torch.cuda.device_count() == 1
     if shared:
         dist.init_process_group("gloo")
-        exchange.BUNDLE_BELOW_BYTES = float("inf")  # gloo has an all-to-all for CUDA tensors, but no send
+        dist.batch_isend_irecv = through_the_host
     size = seqpar.init().sp_size
-    rings = [1] if shared else sorted({1, size, 2 if size % 2 == 0 else 1})
+    rings = sorted({1, size, 2 if size % 2 == 0 else 1})
     for ring, overlap in [(1, 3), *((ring, 1) for ring in rings)]:
         mesh = seqpar.init(ring=ring, overlap=overlap)
-        for length in (3, 701):  # one bundle for each peer, and a message for each row
-            attention(mesh, length, torch.bfloat16, causal=True)
-            attention(mesh, length, torch.float32, window=100)
+        for route, length in product(("auto", *ROUTES), (3, 701)):
+            attention(mesh, length, torch.bfloat16, route, causal=True)
+            attention(mesh, length, torch.bfloat16, route, window=100)
+        attention(mesh, 701, torch.float32, "auto", window=100)
         model_step(mesh, Settings(tile_loss=256, tile_layers=256, checkpoint="halves"))
         model_step(mesh, Settings(checkpoint="keep_attention", offload="host"))
         if mesh.sp_rank == 0:

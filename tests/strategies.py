@@ -1,5 +1,6 @@
 """Random attention problems for property tests."""
 
+import random
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -68,6 +69,15 @@ class Problem:
 def pieces(total, count):
     cuts = st.lists(st.integers(0, total), min_size=count - 1, max_size=count - 1)
     return cuts.map(lambda cuts: [b - a for a, b in pairwise([0, *sorted(cuts), total])])
+
+
+def log_normal(length, median, sigma, seed):
+    """Documents that fill `length`."""
+    draw, docs = random.Random(seed), []
+    while length:
+        docs.append(min(max(round(median * draw.lognormvariate(0, sigma)), 1), length))
+        length -= docs[-1]
+    return docs
 
 
 @st.composite

@@ -14,10 +14,11 @@ from seqpar.errors import SeqparError
 from seqpar.integrations.deepspeed_start import require_deepspeed, start_deepspeed
 from seqpar.layout import Layout
 from seqpar.mesh import Mesh, Overlap
-from seqpar.parallel.attention import attention
+from seqpar.parallel.attention import attend_whole, attention
 from seqpar.parallel.module import UlyssesAttention
+from seqpar.parallel.options import Options
 from seqpar.partition.heads import split_heads
-from seqpar.partition.spans import blocks
+from seqpar.partition.routes import ROUTES
 
 Step = Callable[[], object]
 
@@ -27,11 +28,11 @@ class Contenders:
 
     def __init__(self, case: Case, mesh: Mesh, head_size: int, dtype: torch.dtype) -> None:
         self.case, self.mesh, self.head_size, self.dtype = case, mesh, head_size, dtype
-        documents = [len(span) for span in blocks(range(case.tokens), case.document)] if case.document else None
-        self.layout = Layout(case.tokens, documents, mesh=mesh)
+        self.layout = Layout(case.tokens, case.documents(), mesh=mesh)
         self.tensors = self._tensors(self.layout.local_len)
 
-    def builders(self) -> dict[str, Callable[[], Step]]:
+    def builders(self, routes: bool) -> dict[str, Callable[[], Step]]:
+        """`routes` adds seqpar on each route in turn."""
         yardsticks: dict[str, dict[str, Callable[[], Step]]] = {
             "exchange": {"bare all-to-all": self.bare},
             "layer": {"one rank": self.one_rank},
@@ -42,23 +43,28 @@ class Contenders:
             },
             "overlap": {"no overlap": partial(self.arranged, 1, overlap=False)},
         }
-        return {"seqpar": self.seqpar, "DeepSpeed": self.deepspeed} | yardsticks.get(self.case.suite, {})
+        forced = {f"route {name}": partial(self.seqpar, name) for name in ROUTES}
+        builders = {"seqpar": self.seqpar, "DeepSpeed": self.deepspeed} | yardsticks.get(self.case.suite, {})
+        return builders | forced if routes and self.case.suite != "exchange" else builders
 
     def arranged(self, ring: int, overlap: Overlap = "auto") -> Step:
         return Contenders(self.case, self.mesh.arranged(ring, overlap=overlap), self.head_size, self.dtype).seqpar()
 
-    def seqpar(self) -> Step:
+    def seqpar(self, route: str = "auto") -> Step:
         if self.case.suite == "exchange":
             return _step(partial(UlyssesAttention(_Free.apply, "BSNH"), layout=self.layout), self.tensors)
-        return _step(
-            _as_bsnh(partial(attention, layout=self.layout, causal=True, window=self.case.window)), self.tensors
-        )
+        options = {"causal": True, "window": self.case.window, "route": route}
+        return _step(_as_bsnh(partial(attention, layout=self.layout, **options)), self.tensors)
 
     def deepspeed(self) -> Step:
         start_peer(self.case, self.mesh)
         from deepspeed.sequence.layer import DistributedAttention
 
-        kernel = _Free.apply if self.case.suite == "exchange" else self._sdpa()
+        if self.case.suite == "routes":  # seqpar's own kernel, so that only what is sent differs
+            options = Options(causal=True, window=self.case.window)
+            kernel = _as_bsnh(partial(attend_whole, layout=self.layout, options=options))
+        else:
+            kernel = _Free.apply if self.case.suite == "exchange" else self._sdpa()
         layer = DistributedAttention(kernel, self.mesh.sp_group, scatter_idx=2, gather_idx=1)
         return _step(partial(layer, batch_dim_idx=0), self.tensors)
 

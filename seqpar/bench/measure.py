@@ -18,6 +18,7 @@ from torch import Tensor
 
 from seqpar.bench.cases import Case
 from seqpar.bench.contenders import Contenders, Step
+from seqpar.collectives.traffic import counted
 from seqpar.errors import SeqparError
 from seqpar.mesh import Mesh
 
@@ -36,6 +37,7 @@ class Result:
     bytes_to_peers: int = 0
     bytes_to_self: int = 0
     peak_bytes: int | None = None
+    route: str = ""
 
 
 @dataclass
@@ -53,6 +55,7 @@ def measure(
     seconds: float,
     peers: bool = True,
     trace: Path | None = None,
+    routes: bool = False,
 ) -> Report:
     """Take turns for about `seconds`, so that a noisy machine slows all contenders alike.
 
@@ -64,17 +67,19 @@ def measure(
 
         builders = Models(case, mesh, dtype).builders()
     else:
-        builders = Contenders(case, mesh, head_size, dtype).builders()
+        builders = Contenders(case, mesh, head_size, dtype).builders(routes)
     for name, build in builders.items():
         try:
-            if peers or name == "seqpar":
+            if peers or name.startswith(("seqpar", "route")):
                 steps[name] = build()
         except SeqparError as error:
             report.skipped[name] = str(error)
     for name, step in steps.items():
-        if not whole_model:
-            step()  # also the once-per-layout agreement
+        with counted() as traffic:
+            if not whole_model:
+                step()  # also the once-per-layout agreement
         report.results[name] = Result() if whole_model else _traffic(step, mesh.sp_rank)
+        report.results[name].route = " ".join(route for taken in traffic.routes.values() for route in taken)
 
     times: dict[str, list[float]] = {name: [] for name in steps}
     # Each contender leaves the allocator and the caches in a state of its own, so no one always follows the same one.

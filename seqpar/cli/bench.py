@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=positive, default=1, help="CPU threads per rank (default: 1)")
     parser.add_argument("--seconds", type=float, default=10, help="time to spend on each case (default: 10)")
     parser.add_argument("--alone", action="store_true", help="time seqpar only")
+    parser.add_argument("--routes", action="store_true", help="also time seqpar with each route forced")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--trace", type=Path, metavar="FILE", help="write a step of the last case here, for Perfetto")
 
@@ -63,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     for case in cases:
         options = args.head_size, getattr(torch, args.dtype), args.seconds, not args.alone
         trace = args.trace if case is cases[-1] else None
-        reports.append(measure(case, init(ring=case.ring or mesh.sp_size), *options, trace))
+        reports.append(measure(case, init(ring=case.ring or mesh.sp_size), *options, trace, args.routes))
         console.print(_table(case, reports[-1]))
     ratios = [
         r.results["DeepSpeed"].times_seqpar for r in reports if r.case.suite == "exchange" and "DeepSpeed" in r.results
@@ -103,5 +104,6 @@ def _table(case: Case, report: Report) -> Table:
     for name, r in report.results.items():
         traffic = [str(r.rounds), f"{r.bytes_to_peers / 1e6:.1f}", f"{r.bytes_to_self / 1e6:.1f}"]
         peak = "-" if r.peak_bytes is None else f"{r.peak_bytes / 1e6:.1f}"
+        name = f"{name} ({r.route})" if name == "seqpar" and r.route else name
         table.add_row(name, f"{r.median_ms:.2f}", f"{r.times_seqpar:.2f}", *(traffic if r.rounds else "---"), peak)
     return table

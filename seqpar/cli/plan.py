@@ -149,6 +149,7 @@ def _table(options: list["Option"]) -> Table:
         "  working memory": lambda o: size(o.footprint.working),
         "GB on the host": lambda o: size(o.footprint.host),
         "sequences per step": lambda o: str(o.config.train.batch_size),
+        "attention's routes": lambda o: ", ".join(o.cost.routes) if o.choice.sp > 1 else "-",
         "GB sent per step": lambda o: size(o.cost.sent),
         "seconds per step": lambda o: f"{o.cost.seconds:,.2f}",
         "tokens per second": lambda o: f"{o.cost.tokens_per_second:,.0f}",

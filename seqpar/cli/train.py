@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from rich.console import Console
+from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from seqpar.errors import SeqparError
@@ -79,9 +80,15 @@ def _show_steps(job: "Run", console: Console) -> None:
     )
     with Progress(*columns, console=console, disable=not live, speed_estimate_period=3600) as progress:
         task = progress.add_task("", total=total, completed=job.position.step)
+        told: set[tuple[str, str]] = set()
         for metrics in job.steps():
             status = "loss {loss:.4f}  grad norm {grad_norm:.3f}  {tokens_per_second:,.0f} tokens/s".format(**metrics)
             status += f"  {metrics['peak_memory'] / 2**30:.1f} GiB"
+            if job.mesh.sp_size > 1:
+                status += f"  sent {decimal(metrics['bytes_sent'])}"
+                for kind, route in sorted({(k, r) for k, routes in metrics["routes"].items() for r in routes} - told):
+                    job.say(f"step {metrics['step']}: attention ({kind}) takes the route {route}")
+                    told.add((kind, route))
             progress.update(task, advance=1, description=status)
             if not live:
                 left = progress.tasks[task].time_remaining

@@ -1,7 +1,8 @@
 """The exchange of sequence for heads, and the custom op `seqpar::all_to_all` that stands for it in graphs.
 
-Tensors travel as [B, S, N, H], the order in which projections and fused kernels keep them, so a range of tokens is
-received in place on the way to a kernel and sent as it lies on the way back. The op shows them as [B, N, S, H] views.
+A round is one message to each peer, which lies token by token: each token's rows, and in each row its heads of q, k and
+v side by side. So on the way to a kernel the messages are received in place, and the results are views of one buffer.
+Tensors are passed as [B, S, N, H]. The op shows them as [B, N, S, H] views.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,16 +13,13 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from seqpar._torch import group_named, profiled
+from seqpar._torch import group_named
 from seqpar._tracing import exempt_from_checkpoints, keep_in_order
-from seqpar.agreement import Claim, agree, peers_alive
-from seqpar.collectives.transport import post_bundles, post_rows
+from seqpar.agreement import Claim, agree
+from seqpar.collectives.transport import Messages, post, side_by_side, width
 
 # The scatter and gather indices, as dims of [B, N, S, H].
 HEADS, TOKENS = 1, 2
-# Below this mean size, a message costs more than the copies that bundling adds.
-BUNDLE_BELOW_BYTES = 256 * 1024
-_WHAT = "the exchange around attention"
 Order = tuple[int, ...]
 
 
@@ -33,10 +31,6 @@ class Split(NamedTuple):
 
     tokens: Sequence[int]
     heads: Sequence[range]
-
-    def block(self, token_rank: int, head_rank: int) -> tuple[int, int]:
-        """The tokens and heads of what travels between two ranks."""
-        return self.tokens[token_rank], len(self.heads[head_rank])
 
     def extents(self, scattered: int, rank: int) -> tuple[int, int]:
         """A rank's tokens and heads when `scattered` is what is split."""
@@ -58,8 +52,6 @@ def exchange(
     xs: Sequence[Tensor], scatter_idx: int, splits: Sequence[Split], group: ProcessGroup, name: str
 ) -> Sequence[Tensor]:
     """One round for all of `xs`. HEADS takes [B, S_local, N, H] to [B, S, N_local, H], and TOKENS takes it back."""
-    if torch.compiler.is_compiling():
-        return transposed(exchange_as_op(transposed(xs), scatter_idx, splits, group, name))
     # The dispatcher's way into a Python op costs as much as a short sequence's whole transfer.
     return _Exchange.apply(scatter_idx, splits, group, name, *xs)
 
@@ -83,53 +75,81 @@ def start(
     into: Sequence[Target] = (),
 ) -> Callable[[], list[Tensor]]:
     """Post one round. The result waits for it and gives its tensors: new ones, or those `into` which heads go back."""
-    rank, others = group.rank(), [peer for peer in range(group.size()) if peer != group.rank()]
-    with profiled(f"seqpar::{name}"), peers_alive(_WHAT):
-        ys = [target.y for target in into] or _allocate(xs, scatter_idx, splits, rank, orders)
-        pieces = [_cut(x, scatter_idx, split) for x, split in zip(xs, splits, strict=True)]
-        peers, sources = others * len(xs), [row[peer] for row in pieces for peer in others]
-        bundle = bool(others) and _is_small(xs, splits)
-        in_place = scatter_idx == HEADS and not bundle
-        if in_place:
-            slots = [y.split_with_sizes(split.tokens, 1) for y, split in zip(ys, splits, strict=True)]
-            works = post_rows(peers, sources, [row[peer] for row in slots for peer in others], group)
-            for row, cut in zip(slots, pieces, strict=True):
-                row[rank].copy_(cut[rank])
-        else:
-            shapes = [
-                (x.shape[0], *split.block(*((peer, rank) if scatter_idx == HEADS else (rank, peer))), x.shape[3])
-                for x, split in zip(xs, splits, strict=True)
-                for peer in others
-            ]
-            if bundle:
-                works, arrivals = post_bundles(peers, sources, shapes, group)
-            else:
-                arrivals = [source.new_empty(shape) for source, shape in zip(sources, shapes, strict=True)]
-                works = post_rows(peers, sources, arrivals, group)
+    # A message is of one dtype and one run of tokens, so cross attention or a second stream takes another.
+    alike: dict[object, list[int]] = {}
+    for i, (x, split) in enumerate(zip(xs, splits, strict=True)):
+        alike.setdefault((x.dtype, *split.tokens), []).append(i)
+    pack, rank = _pack_tokens if scatter_idx == HEADS else _pack_heads, group.rank()
+    rounds = [pack([xs[i] for i in members], [splits[i] for i in members], rank) for members in alike.values()]
+    outgoing, incoming = ([message for each in rounds for message in each[side]] for side in (0, 1))
+    wait = post(outgoing, incoming, group, name)
+    blocks = {
+        i: found
+        for members, each in zip(alike.values(), rounds, strict=True)
+        for i, found in zip(members, each.blocks, strict=True)
+    }
+    if scatter_idx == HEADS:
+        for _, slot, own in blocks.values():
+            slot.copy_(own)
+        blocks = {i: found[:1] for i, found in blocks.items()}
 
     def finish() -> list[Tensor]:
-        with profiled(f"seqpar::{name}.wait"), peers_alive(_WHAT):
-            for work in works:
-                work.wait()
-            for i, y in enumerate(() if in_place else ys):
-                blocks = arrivals[i * len(others) : (i + 1) * len(others)]
-                blocks.insert(rank, pieces[i][rank])
-                if into:
-                    _place(blocks, splits[i], into[i])
-                else:
-                    _join(blocks, scatter_idx, splits[i], y)
+        wait()
+        if scatter_idx == HEADS:
+            # Unlike views, these may each be changed in place, whatever has saved another.
+            return [blocks[i][0].data for i in range(len(xs))]
+        ys = [target.y for target in into] or _allocate(xs, scatter_idx, splits, rank, orders)
+        for i, y in enumerate(ys):
+            _place(blocks[i], splits[i], into[i]) if into else _join(blocks[i], splits[i], y)
         return ys
 
     return finish
 
 
-def _is_small(xs: Sequence[Tensor], splits: Sequence[Split]) -> bool:
-    """Whether to bundle. It reads whole sizes only, so that all ranks decide alike."""
-    row_elements = sum(
-        sum(split.tokens) * sum(map(len, split.heads)) * x.shape[3] for x, split in zip(xs, splits, strict=True)
+class _Round(NamedTuple):
+    outgoing: Messages
+    incoming: Messages
+    # For each tensor. To heads: the result, this rank's slot in it, and what goes there. To tokens: each rank's heads.
+    blocks: list[list[Tensor]]
+
+
+def _pack_tokens(xs: Sequence[Tensor], splits: Sequence[Split], rank: int) -> _Round:
+    tokens = splits[0].tokens
+    cuts = [[x.narrow(2, span.start, len(span)) for span in split.heads] for x, split in zip(xs, splits, strict=True)]
+    by_peer = list(zip(*cuts, strict=True))
+    whole, ys = _message(xs[0], sum(tokens), [(x.shape[2], x.shape[3]) for x in by_peer[rank]])
+    return _Round(
+        [(peer, _packed(pieces)) for peer, pieces in enumerate(by_peer) if peer != rank],
+        [(peer, slot) for peer, slot in enumerate(whole.split_with_sizes(tokens)) if peer != rank],
+        [[y, y.narrow(1, sum(tokens[:rank]), tokens[rank]), own] for y, own in zip(ys, by_peer[rank], strict=True)],
     )
-    mean_message = row_elements * xs[0].element_size() / (len(xs) * len(splits[0].tokens) ** 2)
-    return mean_message < BUNDLE_BELOW_BYTES and all(x.dtype == xs[0].dtype for x in xs)
+
+
+def _pack_heads(xs: Sequence[Tensor], splits: Sequence[Split], rank: int) -> _Round:
+    tokens, outgoing, incoming, by_peer = splits[0].tokens, [], [], []
+    for peer, pieces in enumerate(zip(*(x.split_with_sizes(tokens, 1) for x in xs), strict=True)):
+        if peer != rank:
+            outgoing.append((peer, _packed(pieces)))
+            heads = [(len(split.heads[peer]), x.shape[3]) for x, split in zip(xs, splits, strict=True)]
+            message, slots = _message(xs[0], tokens[rank], heads)
+            incoming.append((peer, message))
+        by_peer.append(pieces if peer == rank else slots)
+    return _Round(outgoing, incoming, [list(blocks) for blocks in zip(*by_peer, strict=True)])
+
+
+def _message(like: Tensor, tokens: int, heads: Sequence[tuple[int, int]]) -> tuple[Tensor, list[Tensor]]:
+    """An empty message, and the [B, tokens, n, H] view of it for each tensor."""
+    message = like.new_empty(tokens, len(like), width(heads))
+    return message, side_by_side(message.transpose(0, 1), heads)
+
+
+def _packed(pieces: Sequence[Tensor]) -> Tensor:
+    if len(pieces) == 1:
+        return pieces[0].transpose(0, 1).contiguous()
+    message, slots = _message(pieces[0], pieces[0].shape[1], [(x.shape[2], x.shape[3]) for x in pieces])
+    for slot, piece in zip(slots, pieces, strict=True):
+        slot.copy_(piece)
+    return message
 
 
 def _other(idx: int) -> int:
@@ -154,22 +174,14 @@ def _allocate(
     return ys
 
 
-def _cut(x: Tensor, scatter_idx: int, split: Split) -> Sequence[Tensor]:
-    """A view of `x` for each rank."""
-    if scatter_idx == TOKENS:
-        return x.split_with_sizes(split.tokens, 1)
-    return [x.narrow(2, span.start, len(span)) for span in split.heads]
-
-
-def _join(blocks: list[Tensor], scatter_idx: int, split: Split, y: Tensor) -> None:
+def _join(blocks: list[Tensor], split: Split, y: Tensor) -> None:
     """Fill `y` from a block of each rank, in one pass. A rank shares at most its first head with earlier ranks."""
     shared = []
-    if scatter_idx == TOKENS:
-        for peer, (before, span) in enumerate(pairwise(split.heads), start=1):
-            if span.start < before.stop:
-                shared.append((span.start, blocks[peer][:, :, 0]))
-                blocks[peer] = blocks[peer][:, :, 1:]
-    torch.cat(blocks, dim=1 if scatter_idx == HEADS else 2, out=y)
+    for peer, (before, span) in enumerate(pairwise(split.heads), start=1):
+        if span.start < before.stop:
+            shared.append((span.start, blocks[peer][:, :, 0]))
+            blocks[peer] = blocks[peer][:, :, 1:]
+    torch.cat(blocks, dim=2, out=y)
     for head, term in shared:
         y[:, :, head].add_(term)
 
@@ -223,7 +235,7 @@ def _op(
     group, splits = group_named(group_name), _unflatten(len(xs), tokens, heads)
     if check:
         agree(group, "a compiled all_to_all", lambda: _claim(xs[0], scatter_idx, splits[0]))
-    return transposed(start(transposed(xs), scatter_idx, splits, group, name)())
+    return transposed([y.contiguous() for y in start(transposed(xs), scatter_idx, splits, group, name)()])
 
 
 @_op.register_fake

@@ -1,65 +1,56 @@
-"""Posting one round of messages between [B, S, N, H] views, with as few copies as their strides allow."""
+"""One round of messages between ranks, and how several tensors lie in one message."""
 
-from collections.abc import Sequence
-from itertools import accumulate
-from math import prod
+from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-Shape = Sequence[int]
+from seqpar._torch import profiled
+from seqpar.agreement import peers_alive
+from seqpar.collectives.traffic import note_sent
+
+Messages = Sequence[tuple[int, Tensor]]
 
 
-def post_rows(
-    peers: Sequence[int],
-    sources: Sequence[Tensor],
-    targets: Sequence[Tensor],
-    group: ProcessGroup,
-    senders: Sequence[int] | None = None,
-) -> list[dist.Work]:
-    """Send `sources[i]` to `peers[i]` and receive `targets[i]`, in place, from it or `senders[i]`. Any may be empty.
+def post(outgoing: Messages, incoming: Messages, group: ProcessGroup, name: str) -> Callable[[], None]:
+    """Start sending and receiving contiguous tensors, each with its peer. The result waits for all of them.
 
-    Each batch row is a message, because a range of tokens is contiguous within a row and not across rows.
+    NCCL runs the round as one kernel. It does not hold the tensors of point-to-point calls, so they are held here until
+    the wait, after which the current stream is behind the transfer and may reuse them.
     """
-    receives, sends = [], []
-    for peer, sender, source, target in zip(peers, senders or peers, sources, targets, strict=True):
-        if target.numel():
-            receives += [dist.P2POp(dist.irecv, row, group=group, group_peer=sender) for row in target]
-        if source.numel():
-            rows = source if source[0].is_contiguous() else source.contiguous()
-            sends += [dist.P2POp(dist.isend, row, group=group, group_peer=peer) for row in rows]
-    return dist.batch_isend_irecv(receives + sends) if receives or sends else []
+    operations = [
+        dist.P2POp(call, x, group=group, group_peer=peer)
+        for call, messages in ((dist.irecv, incoming), (dist.isend, outgoing))
+        for peer, x in messages
+        if x.numel()
+    ]
+    note_sent(sum(x.nbytes for _, x in outgoing))
+    with profiled(f"seqpar::{name}"), peers_alive(_what(name)):
+        works = dist.batch_isend_irecv(operations) if operations else []
+    held = [operation.tensor for operation in operations]
+
+    def wait() -> None:
+        with profiled(f"seqpar::{name}.wait"), peers_alive(_what(name)):
+            while works:
+                works.pop().wait()
+        held.clear()
+
+    return wait
 
 
-def post_bundles(
-    peers: Sequence[int], sources: Sequence[Tensor], shapes: Sequence[Shape], group: ProcessGroup
-) -> tuple[list[dist.Work], list[Tensor]]:
-    """The same as one message to each peer, at the price of a copy. Also returns where the `shapes` will arrive."""
-    if len(sources) == 1:
-        outgoing, sent = (
-            sources[0].contiguous().view(-1),
-            [sources[0].numel() * (r in peers) for r in range(group.size())],
-        )
-    else:
-        outgoing, sent, slots = _bundle(sources[0], peers, [source.shape for source in sources], group.size())
-        for slot, source in zip(slots, sources, strict=True):
-            slot.copy_(source)
-    incoming, received, arrivals = _bundle(sources[0], peers, shapes, group.size())
-    return [dist.all_to_all_single(incoming, outgoing, received, sent, group=group, async_op=True)], arrivals
+def side_by_side(message: Tensor, heads: Sequence[tuple[int, int]]) -> list[Tensor]:
+    """Views [..., n, H] of a message [..., width], for each (n, H) of `heads`. A token's numbers lie together."""
+    shape, strides, at, views = message.shape[:-1], message.stride()[:-1], message.storage_offset(), []
+    for count, size in heads:
+        views.append(message.as_strided((*shape, count, size), (*strides, size, 1), at))
+        at += count * size
+    return views
 
 
-def _bundle(
-    like: Tensor, peers: Sequence[int], shapes: Sequence[Shape], ranks: int
-) -> tuple[Tensor, list[int], list[Tensor]]:
-    """A flat buffer in the order of the ranks, each rank's share of it, and a slot in it for each shape."""
-    shares, offsets = [0] * ranks, []
-    for peer, shape in zip(peers, shapes, strict=True):
-        offsets.append(shares[peer])
-        shares[peer] += prod(shape)
-    starts = list(accumulate(shares, initial=0))
-    buffer, slots = like.new_empty(starts[-1]), []
-    for peer, shape, offset in zip(peers, shapes, offsets, strict=True):
-        _, s, n, h = shape
-        slots.append(buffer.as_strided(shape, (s * n * h, n * h, h, 1), starts[peer] + offset))
-    return buffer, shares, slots
+def width(heads: Sequence[tuple[int, int]]) -> int:
+    return sum(count * size for count, size in heads)
+
+
+def _what(name: str) -> str:
+    return f"an exchange around attention ({name})"

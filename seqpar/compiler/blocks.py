@@ -1,5 +1,6 @@
 """One layer of a parallelized transformers model as one compiled graph."""
 
+from dataclasses import replace
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -42,7 +43,7 @@ class _Attend:
 
 @attention_body("a layer's attention")
 def _attend(q: Tensor, k: Tensor, v: Tensor, ticket: Any, **options: Any) -> Tensor:
-    asked = Options(**options, kernel=ticket.kernel, rule=ticket.pattern.rule)
+    asked = replace(ticket.how, **options, rule=ticket.pattern.rule)
     return ticket.attend(q, k, v, ticket.pattern, asked)
 
 
@@ -74,7 +75,7 @@ class CompiledLayer:
 
 def _traceable(value: Any) -> Any:
     def convert(ticket: Ticket) -> Ticket:
-        return Ticket(Pattern(causal=ticket.pattern.causal, window=ticket.pattern.window), "auto", _Attend(ticket))
+        return Ticket(Pattern(causal=ticket.pattern.causal, window=ticket.pattern.window), Options(), _Attend(ticket))
 
     # Containers with no ticket are passed as they are, because layers may share state through them.
     holds_ticket = any(isinstance(leaf, Ticket) for leaf in pytree.tree_leaves(value))

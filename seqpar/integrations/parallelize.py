@@ -8,12 +8,18 @@ from seqpar.kernels import Kernel
 from seqpar.kernels.choice import named
 from seqpar.memory.settings import Settings, settings_for
 from seqpar.mesh import MeshLike, resolve
+from seqpar.parallel.options import Options, check_route
 
 M = TypeVar("M", bound=nn.Module)
 
 
 def parallelize(
-    model: M, save_memory: bool | Settings = False, *, kernel: str | Kernel = "auto", mesh: MeshLike | None = None
+    model: M,
+    save_memory: bool | Settings = False,
+    *,
+    kernel: str | Kernel = "auto",
+    route: str = "auto",
+    mesh: MeshLike | None = None,
 ) -> M:
     """Make a Hugging Face model split each batch's tokens over the SP group. Returns the same model, changed in place.
 
@@ -26,5 +32,7 @@ def parallelize(
     """
     from seqpar.integrations.hf.model import install
 
-    install(model, resolve(mesh), kernel if kernel == "auto" else named(kernel), settings_for(save_memory))
+    memory, kernel = settings_for(save_memory), kernel if kernel == "auto" else named(kernel)
+    how = Options(kernel=kernel, route=check_route(route), lean=bool(memory.tile_layers))
+    install(model, resolve(mesh), how, memory)
     return model

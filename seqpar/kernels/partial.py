@@ -1,13 +1,15 @@
 """Attention over part of the keys, and how such parts combine. out: [B, N, S, H], lse: [B, N, S]."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from seqpar._torch import is_fake, with_recompile_limit
 from seqpar.kernels.protocol import Passes, Request, unit_stride
 from seqpar.randomness import draw_seed
 
@@ -43,7 +45,18 @@ def finite(lse: Tensor) -> Tensor:
 
 
 def merge_into(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
-    """Add attention over further keys, in place."""
+    """Add attention over further keys, in place. On a GPU that is one kernel, which reads each tensor once."""
+    (fused_merge() if out.is_cuda and not is_fake(out) else _merge_into)(out, lse, part, part_lse)
+
+
+@cache
+def fused_merge() -> Callable[..., None]:
+    # Each mix of dtypes and of sizes that are 1 is a graph of its own.
+    compiled = with_recompile_limit(torch.compile(_merge_into, dynamic=True), 256)
+    return lambda *tensors: compiled(*map(Tensor.detach, tensors))
+
+
+def _merge_into(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
     # A difference of the two keeps its digits where scores are large, and their log-sum would not.
     weight = torch.sigmoid(part_lse - lse).masked_fill_(part_lse.isneginf(), 0)
     out.lerp_(part.to(out.dtype), weight[..., None].to(out.dtype))

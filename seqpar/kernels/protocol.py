@@ -121,6 +121,20 @@ def cut_bias(bias: Tensor, rows: slice, tile: Tile) -> Tensor:
     return bias[tuple(slice(None) if size == 1 else part for size, part in zip(bias.shape, index, strict=True))]
 
 
+def as_tokens(x: Tensor) -> Tensor:
+    """[B, N, S, H] as the tokens of the flattened batch, [B * S, N, H]."""
+    return x.transpose(1, 2).flatten(0, 1)
+
+
+def as_rows(x: Tensor, batch: int) -> Tensor:
+    """The inverse of `as_tokens`."""
+    return x.view(batch, len(x) // batch, *x.shape[1:]).transpose(1, 2)
+
+
+def as_excerpt(x: Tensor) -> Tensor:
+    return as_rows(x, 1)
+
+
 def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 

@@ -1,27 +1,27 @@
 """`seqpar.attention`: every mask and option, on the fastest kernel that serves them."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
-from functools import partial
-from typing import Any, cast, overload
+from typing import Any, overload
 
 import torch
 from torch import Tensor
 
+from seqpar.collectives.traffic import note_route
 from seqpar.errors import SeqparError, SeqparWarning
-from seqpar.kernels import Kernel, RingKernel
-from seqpar.kernels.choice import choose
+from seqpar.kernels import Kernel, Request
 from seqpar.kernels.protocol import cut_heads
-from seqpar.layout import Layout, member_runs
+from seqpar.layout import Layout, check_layout, runs_by_rank
 from seqpar.mesh import MeshLike, for_heads
+from seqpar.parallel.choice import choose_together, warn_if_slow
 from seqpar.parallel.compiled import attention_body, cast_for_autocast, opaque_attention
 from seqpar.parallel.inputs import Facts, describe_qkv, mesh_for, settle
 from seqpar.parallel.joint import Joining, Joint, describe_joint
 from seqpar.parallel.options import Options
-from seqpar.parallel.overlap import head_chunks
-from seqpar.parallel.ring import Ring
+from seqpar.parallel.routing import Decision, Routes, decide, kind_of, path_for
 from seqpar.parallel.ulysses import Stream, ulysses
+from seqpar.partition.division import Holdings
 
 _NO_LAYOUT = (
     "With no layout, ranks are taken to hold consecutive pieces, which leaves a ring's work uneven. Under a ring, "
@@ -54,6 +54,7 @@ def attention(  # type: ignore[misc]
     attn_mask: Tensor | None = None,
     joint: Joint | None = None,
     kernel: str | Kernel = "auto",
+    route: str = "auto",
     mesh: MeshLike | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """This rank's tokens of attention over the whole sequence.
@@ -69,8 +70,9 @@ def attention(  # type: ignore[misc]
     attn_mask: as SDPA's, for the whole sequence; it broadcasts to [B, N, S, S].
     joint: a second stream in the same softmax. The result is then the pair (output, the joint stream's output).
     kernel: "auto", a built-in kernel's name, or a `seqpar.kernels.Kernel`.
+    route: "auto", or one of "ulysses", "ring", "halo", "mixed" and "balanced". See `explain_route`.
     """
-    options = Options(causal, window, scale, dropout_p, softcap, alibi_slopes, sinks, attn_mask, kernel)
+    options = Options(causal, window, scale, dropout_p, softcap, alibi_slopes, sinks, attn_mask, kernel, route=route)
     run = _attend_in_graph if torch.compiler.is_compiling() else attend_split
     outs = run(q, k, v, layout, options, kv_layout, joint, mesh)
     return outs[0] if joint is None else (outs[0], outs[1])
@@ -88,7 +90,7 @@ def _attend_in_graph(
 ) -> list[Tensor]:
     if not isinstance(options.kernel, str):
         raise SeqparError("Compiled code takes a kernel by its name. Pass kernel='auto' or a built-in kernel's.")
-    arguments = {field.name: getattr(options, field.name) for field in fields(options)}
+    arguments = {field.name: getattr(options, field.name) for field in fields(options) if field.name != "lean"}
     if joint is not None:
         arguments.update({"joint_" + field.name: getattr(joint, field.name) for field in fields(joint)})
     mesh = mesh_for(mesh, layout, kv_layout)
@@ -130,31 +132,33 @@ def attend_split(
     by_order = options.causal or any(x is not None for x in (options.window, options.alibi_slopes, options.attn_mask))
     if layout is None and given.ring_size > 1 and by_order:
         warnings.warn(_NO_LAYOUT, SeqparWarning, stacklevel=3)
-    streams, joining = [Stream(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), *layouts)], None
-    if joint is not None:
-        joining = Joining(layouts[0], joint, mesh)
-        streams.append(joining.stream)
-        layouts = joining.layout, joining.layout
-    request = options.request(q, *layouts, ring=mesh.ring_size > 1)
-    run = (chosen := choose(options.kernel, q, k, v, request)[0]).attend
-    if request.ring:
-
-        def schedule() -> Ring:
-            held = [joining.holdings] * 2 if joining else [[member_runs(each, mesh)] for each in layouts]
-            return Ring(request, held[0], held[1], mesh)
-
-        ring = request.mask.memo(("ring", mesh.ring_size, request.by_place), schedule)
-        run = partial(ring.attend, cast(RingKernel, chosen))
+    joining = None if joint is None else Joining(layouts[0], joint)
+    request, held = _ask(q, layouts, joining, options)
+    decision = decide((q, k, v), request, options, held, mesh, mesh.sp_group)
+    warn_if_slow(decision.choice, q)
+    note_route(kind_of(request.mask), decision.routes.chosen)
+    path = path_for(decision, q, held, mesh)
 
     def local(xs: Sequence[Tensor], heads: range) -> Sequence[Tensor]:
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-            return run(q, k, v, cut_heads(request, heads)).transpose(1, 2)
+            return path.attend(q, k, v, cut_heads(decision.request, heads)).transpose(1, 2)
 
-        return [attend(*xs)] if joining is None else joining.attend(attend, xs)
+        return [attend(*xs)] if joining is None else joining.attend(attend, xs, path.mesh)
 
-    outs = ulysses(local, streams, mesh, random=options.dropout_p > 0, chunks=head_chunks(mesh, q, request.mask))
-    return [out.transpose(1, 2) for out in (outs if joining is None else joining.finish(outs))]
+    streams = [Stream(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), *layouts)]
+    streams += [] if joining is None else [joining.stream(path.mesh)]
+    outs = ulysses(local, streams, path.mesh, random=options.dropout_p > 0, chunks=path.chunks)
+    return [out.transpose(1, 2) for out in (outs if joining is None else joining.finish(outs, path.mesh))]
+
+
+def _ask(
+    q: Tensor, layouts: tuple[Layout, Layout], joining: Joining | None, options: Options
+) -> tuple[Request, Callable[[], Holdings]]:
+    """The request for the whole sequence, and a way to find who holds its tokens."""
+    if joining is not None:
+        return options.request(q, joining.layout, joining.layout), joining.holdings
+    return options.request(q, *layouts), lambda: Holdings(*(runs_by_rank(each, len(q)) for each in layouts))
 
 
 def attend_whole(q: Tensor, k: Tensor, v: Tensor, layout: Layout, options: Options) -> Tensor:
@@ -163,17 +167,47 @@ def attend_whole(q: Tensor, k: Tensor, v: Tensor, layout: Layout, options: Optio
     describe_qkv(q, k, v)
     options.check(q, k, v)
     request = options.request(q, layout, layout)
-    return choose(options.kernel, q, k, v, request)[0].attend(q, k, v, request)
+    choice = choose_together(options.kernel, q, k, v, request, None)
+    warn_if_slow(choice, q)
+    return choice.kernel.attend(q, k, v, request)
 
 
 def explain_kernel(
     q: Tensor, k: Tensor, v: Tensor, layout: Layout, *, kv_layout: Layout | None = None, **options: Any
 ) -> str:
     """Which kernel `attention` takes for these arguments, and why no faster one. One rank may ask alone."""
-    q, k, v = map(cast_for_autocast, (q, k, v))
-    describe_qkv(q, k, v)
-    asked = Options(**options)
-    asked.check(q, k, v)
-    ring = for_heads(layout.mesh, q.shape[1]).ring_size > 1
-    chosen, passed_over = choose(asked.kernel, q, k, v, asked.request(q, layout, kv_layout or layout, ring=ring))
+    chosen, passed_over = _decide_alone(q, k, v, layout, kv_layout, options).choice
     return "\n".join([chosen.name, *(f"  not {name}: {reason}" for name, reason in passed_over.items())])
+
+
+def explain_route(
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, *, kv_layout: Layout | None = None, **options: Any
+) -> Routes:
+    """Which route `attention` takes for these arguments, with each route's bytes and balance. One rank may ask alone.
+
+    Args:
+        q, k, v, layout, kv_layout, options: As for `attention`. Nothing is sent, and no tensor's values are read.
+
+    Example:
+        >>> layout = seqpar.Layout(4096)
+        >>> q = torch.randn(1, 16, layout.local_len, 64)
+        >>> found = seqpar.explain_route(q, q, q, layout, causal=True, window=128)
+        >>> sum(found.routes["halo"].sent) <= sum(found.routes["ulysses"].sent) / 10
+        True
+    """
+    return _decide_alone(q, k, v, layout, kv_layout, options).routes
+
+
+def _decide_alone(
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, kv_layout: Layout | None, arguments: dict[str, Any]
+) -> Decision:
+    q, k, v = map(cast_for_autocast, (q, k, v))
+    facts, joint = describe_qkv(q, k, v), arguments.pop("joint", None)
+    mesh = mesh_for(arguments.pop("mesh", None), layout)
+    check_layout("layout", layout, mesh, len(q), None)
+    options = Options(**arguments)
+    options.check(q, k, v)
+    if joint is not None:
+        describe_joint(joint, facts, mesh)
+    request, held = _ask(q, (layout, kv_layout or layout), joint and Joining(layout, joint), options)
+    return decide((q, k, v), request, options, held, for_heads(mesh, q.shape[1]), None)

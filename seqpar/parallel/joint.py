@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from seqpar.errors import SeqparError
-from seqpar.layout import Layout, check_layout, member_runs, memo
+from seqpar.layout import Layout, check_layout, memo, runs_by_rank
 from seqpar.mesh import Mesh
 from seqpar.parallel.inputs import Facts, describe_qkv
 from seqpar.parallel.options import paired_documents
 from seqpar.parallel.ulysses import Stream
+from seqpar.partition.division import Holdings
 from seqpar.partition.runs import Runs, index_of
-from seqpar.partition.schedule import Holdings
+from seqpar.partition.spans import as_slice
 
 
 @dataclass(frozen=True)
@@ -55,49 +56,59 @@ def describe_joint(joint: Joint, main: Facts, mesh: Mesh) -> Facts:
 
 
 class Joining:
-    """Two streams as one sequence."""
+    """Two streams as one sequence, which `layout` describes."""
 
-    def __init__(self, main: Layout, joint: Joint, mesh: Mesh) -> None:
-        second = joint.layout or Layout(joint.q.shape[2], mesh=main.mesh)
-        qkv = [x.transpose(1, 2) for x in (joint.q, joint.k, joint.v)]
-        # In a ring every token belongs to one member, so a stream that came whole is cut here and gathered again.
-        self._cut_by = second if mesh.ring_size > 1 and not joint.sharded else None
-        qkv = qkv if self._cut_by is None else [second.shard(x, 1) for x in qkv]
-        self.stream = Stream(*qkv, *[second if joint.sharded else self._cut_by] * 2)  # type: ignore[arg-type]
-        self._step = -1 if joint.first else 1
-        a, b = (main, second)[:: self._step]
-        batch, device = len(joint.q), joint.q.device
-        key = "joined", joint.first, joint.layout or second.seq_len, batch, device, mesh.ring_size
-        self.layout, self.holdings, self._order = memo(main, key, lambda: _arrange(a, b, batch, device, mesh))
+    def __init__(self, main: Layout, joint: Joint) -> None:
+        self._main, self._joint, self._step = main, joint, -1 if joint.first else 1
+        self._second = joint.layout or Layout(joint.q.shape[2], mesh=main.mesh)
+        self._pair, self._batch = (main, self._second)[:: self._step], len(joint.q)
+        key = "joined", joint.first, joint.layout or self._second.seq_len, self._batch
+        self.layout, self._places = memo(main, key, lambda: _join(*self._pair, self._batch))
 
-    def attend(self, attend: Callable[[Tensor, Tensor, Tensor], Tensor], xs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def holdings(self) -> Holdings:
+        """Each rank's tokens of the joined sequence, with the second stream cut by its layout."""
+        held = [self._places_on(range(rank, rank + 1)).sort(dim=1).values for rank in range(self._main.mesh.sp_size)]
+        rows = torch.arange(self._batch)[:, None] * self.layout.seq_len
+        runs = [_runs_of((places + rows).flatten()) for places in held]
+        return Holdings(runs, runs)
+
+    def stream(self, mesh: Mesh) -> Stream:
+        qkv = [x.transpose(1, 2) for x in (self._joint.q, self._joint.k, self._joint.v)]
+        cut = self._cuts(mesh)
+        qkv = [self._second.shard(x, 1) for x in qkv] if cut else qkv
+        return Stream(*qkv, *[self._second if self._joint.sharded or cut else None] * 2)  # type: ignore[arg-type]
+
+    def attend(self, attend: Callable[..., Tensor], xs: Sequence[Tensor], mesh: Mesh) -> Sequence[Tensor]:
         """The main and the joint output, from the main q, k, v and then the joint q, k, v, as [B, S, n, H]."""
         joined = [torch.cat(list(pair[:: self._step]), 1) for pair in (xs[0::3], xs[1::3], xs[2::3])]
-        if self._order is not None:
-            joined = [x.take_along_dim(self._order[0], 1) for x in joined]
+        device = xs[0].device
+        order = memo(self.layout, ("order", mesh.ring_size, device), lambda: self._order(mesh, device))
+        if order is not None:
+            joined = [x.take_along_dim(order[0], 1) for x in joined]
         out = attend(*joined)
-        if self._order is not None:
-            out = out.take_along_dim(self._order[1], 1)
+        if order is not None:
+            out = out.take_along_dim(order[1], 1)
         return out.split([x.shape[1] for x in xs[0::3]][:: self._step], 1)[:: self._step]
 
-    def finish(self, outs: Sequence[Tensor]) -> Sequence[Tensor]:
-        return outs if self._cut_by is None else [outs[0], self._cut_by.gather(outs[1], 1)]
+    def finish(self, outs: Sequence[Tensor], mesh: Mesh) -> Sequence[Tensor]:
+        return [outs[0], self._second.gather(outs[1], 1)] if self._cuts(mesh) else outs
 
+    def _cuts(self, mesh: Mesh) -> bool:
+        """In a ring every token belongs to one member, so a stream that came whole is cut, and gathered again."""
+        return mesh.ring_size > 1 and not self._joint.sharded
 
-def _arrange(
-    a: Layout, b: Layout, batch: int, device: torch.device, mesh: Mesh
-) -> tuple[Layout, Holdings, tuple[Tensor, Tensor] | None]:
-    """The joined layout, what each member holds of it, and the index that sorts this member's tokens and back."""
-    layout, places = _join(a, b, batch)
-    held = [
-        places[:, torch.cat([index_of(first, "cpu"), a.seq_len + index_of(second, "cpu")])].sort(dim=1)
-        for first, second in zip(member_runs(a, mesh), member_runs(b, mesh), strict=True)
-    ]
-    holdings = [[_runs_of(each.values[row]) for each in held] for row in range(len(places))]
-    order = held[mesh.ring_rank].indices
-    if (order.diff(dim=1) == 1).all():
-        return layout, holdings, None
-    return layout, holdings, (order[..., None, None].to(device), order.argsort(dim=1)[..., None, None].to(device))
+    def _places_on(self, ranks: range) -> Tensor:
+        """Where the tokens of `ranks` stand in the joined sequence, first stream first: [B or 1, tokens]."""
+        a, b = (index_of(sum(runs_by_rank(each)[as_slice(ranks)], ())) for each in self._pair)
+        return self._places[:, torch.cat([a, self._pair[0].seq_len + b])]
+
+    def _order(self, mesh: Mesh, device: torch.device) -> tuple[Tensor, Tensor] | None:
+        """The index that sorts this member's tokens, and the one that undoes it."""
+        first = mesh.ring_rank * mesh.ulysses_size
+        order = self._places_on(range(first, first + mesh.ulysses_size)).argsort(dim=1)
+        if (order.diff(dim=1) == 1).all():
+            return None
+        return order[..., None, None].to(device), order.argsort(dim=1)[..., None, None].to(device)
 
 
 def _join(a: Layout, b: Layout, batch: int) -> tuple[Layout, Tensor]:

@@ -12,6 +12,7 @@ from seqpar.kernels import Kernel, Mask, Request
 from seqpar.kernels.choice import named
 from seqpar.kernels.mask import Rule
 from seqpar.layout import Layout, memo
+from seqpar.partition.routes import ROUTES
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
@@ -28,6 +29,8 @@ class Options:
     attn_mask: Tensor | None = None
     kernel: str | Kernel = "auto"
     rule: Rule | None = None
+    route: str = "auto"
+    lean: bool = False  # the caller is saving memory, so "auto" takes no route that keeps much more
 
     def check(self, q: Tensor, k: Tensor, v: Tensor) -> None:
         """Refuse what can be told without the other ranks' lengths."""
@@ -59,11 +62,12 @@ class Options:
             )
         if self.kernel != "auto":
             named(self.kernel)
+        check_route(self.route)
 
     def facts(self) -> dict[str, object]:
         return {name: _summary(value) for name, value in vars(self).items() if name != "rule"}
 
-    def request(self, q: Tensor, layout: Layout, kv_layout: Layout, *, ring: bool = False) -> Request:
+    def request(self, q: Tensor, layout: Layout, kv_layout: Layout) -> Request:
         """What to ask of a kernel, for all heads and the whole sequence."""
         key = "mask", self.causal, self.window, self.rule, None if kv_layout is layout else kv_layout
         mask = memo(layout, key, lambda: self._mask(layout, kv_layout))
@@ -79,7 +83,7 @@ class Options:
                     "the whole sequence on every rank."
                 )
         scale = q.shape[3] ** -0.5 if self.scale is None else float(self.scale)
-        return Request(mask, scale, float(self.dropout_p), self.softcap, slopes, sinks, bias, ring)
+        return Request(mask, scale, float(self.dropout_p), self.softcap, slopes, sinks, bias)
 
     def _mask(self, layout: Layout, kv_layout: Layout) -> Mask:
         q_docs, kv_docs = paired_documents(layout, kv_layout, "layout and kv_layout")
@@ -87,6 +91,12 @@ class Options:
         lengths = layout.seq_len, kv_layout.seq_len
         padding, same_tokens = kv_layout.padding_mask, kv_layout is layout
         return Mask(*lengths, bool(self.causal), window, q_docs, kv_docs, padding, same_tokens, self.rule)
+
+
+def check_route(route: object) -> str:
+    if not isinstance(route, str) or route not in ("auto", *ROUTES):
+        raise SeqparError(f"route={route!r} is not a route. Use 'auto' or one of {', '.join(ROUTES)}.")
+    return route
 
 
 def paired_documents(a: Layout, b: Layout, names: str) -> tuple[tuple[tuple[int, ...], ...] | None, ...]:

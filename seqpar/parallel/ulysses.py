@@ -57,24 +57,31 @@ def ulysses(local: Local, streams: Sequence[Stream], mesh: Mesh, *, random: bool
 def _exchange_around(
     local: Local, streams: Sequence[Stream], tensors: list[Tensor], mesh: Mesh, random: bool, chunks: int
 ) -> Sequence[Tensor]:
-    q_heads, kv_heads = streams[0].q.shape[2], streams[0].k.shape[2]
     # Ranks are often seeded alike, and would then drop the same pattern from different heads.
     with seeded(tensors[0].device, draw_seed(), mesh.sp_rank) if random and mesh.sp_size > 1 else nullcontext():
         if (group := mesh.ulysses_group) is None:
-            return local(tensors, range(q_heads))
-        shares, per_kv = split_heads(q_heads, kv_heads, group.size()), q_heads // kv_heads
+            return local(tensors, range(tensors[0].shape[2]))
         member = slice(mesh.ring_rank * group.size(), (mesh.ring_rank + 1) * group.size())
         layouts = [layout for stream in streams for layout in (stream.layout, stream.kv_layout, stream.kv_layout)]
         tokens = [None if layout is None else layout.shard_lens[member] for layout in layouts]
-        chunks = min(chunks, len(shares[-1].q))
-        if chunks > 1 and None not in tokens:
-            by_chunk = list(zip(*(chunk_heads(share, per_kv, chunks) for share in shares), strict=True))
-            return _in_chunks(local, tensors, cast(list[Tokens], tokens), by_chunk, per_kv, group)
-        q_spans, kv_spans = zip(*shares, strict=True)
-        whole = _to_heads(tensors, tokens, [q_spans, kv_spans, kv_spans] * len(streams), group)
-        outs = attend_with(local, whole, shares[group.rank()], per_kv)
-        del whole
-        return _to_tokens(outs, tokens[::3], q_spans, group)
+        return around_heads(local, tensors, tokens, group, chunks)
+
+
+def around_heads(
+    local: Local, xs: list[Tensor], tokens: Sequence[Tokens | None], group: ProcessGroup, chunks: int
+) -> Sequence[Tensor]:
+    """`local` on this rank's heads of `xs`, of which the ranks of `group` hold `tokens`; None where each has all."""
+    q_heads, kv_heads = xs[0].shape[2], xs[1].shape[2]
+    shares, per_kv = split_heads(q_heads, kv_heads, group.size()), q_heads // kv_heads
+    chunks = min(chunks, len(shares[-1].q))
+    if chunks > 1 and None not in tokens:
+        by_chunk = list(zip(*(chunk_heads(share, per_kv, chunks) for share in shares), strict=True))
+        return _in_chunks(local, xs, cast(list[Tokens], tokens), by_chunk, per_kv, group)
+    q_spans, kv_spans = zip(*shares, strict=True)
+    whole = _to_heads(xs, tokens, [q_spans, kv_spans, kv_spans] * (len(xs) // 3), group)
+    outs = attend_with(local, whole, shares[group.rank()], per_kv)
+    del whole
+    return _to_tokens(outs, tokens[::3], q_spans, group)
 
 
 def _to_heads(

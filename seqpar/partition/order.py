@@ -6,18 +6,29 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
 
-from seqpar.partition.runs import Runs, joined
+from seqpar.partition.runs import Runs, joined, portion
 from seqpar.partition.spans import spans
 
 Documents = tuple[tuple[int, ...], ...]
 
-# Finer blocks balance better, and cost more kernel calls and messages.
-GOOD_ENOUGH = 1.04
-SMALLEST_BLOCK, MOST_BLOCKS = 16, 128
+# Finer blocks balance better, and leave a kernel more edges.
+GOOD_ENOUGH, MOST_BLOCKS = 1.04, 128
+# A GPU's kernels work on 128 queries at a time.
+SMALLEST_BLOCK, SMALLEST_ON_DEVICE = 16, 256
+
+
+def shard_runs(
+    shards: tuple[int, ...], docs: Documents | None, member_size: int, device: str = "cpu"
+) -> tuple[Runs, ...]:
+    """The tokens of each rank, which is to hold `shards[rank]`. `member_size` consecutive ranks are a ring's member."""
+    members = [shards[start : start + member_size] for start in range(0, len(shards), member_size)]
+    block = SMALLEST_BLOCK if device == "cpu" else SMALLEST_ON_DEVICE
+    held = balance(tuple(map(sum, members)), docs, block) if len(members) > 1 else [(range(sum(shards)),)]
+    return tuple(portion(runs, part) for runs, sizes in zip(held, members, strict=True) for part in spans(sizes))
 
 
 @lru_cache(maxsize=16)
-def balance(sizes: tuple[int, ...], docs: Documents | None) -> tuple[Runs, ...]:
+def balance(sizes: tuple[int, ...], docs: Documents | None, smallest: int = SMALLEST_BLOCK) -> tuple[Runs, ...]:
     """Runs of `sizes[m]` tokens in all for member m: as few as even out the work of the rows with these documents.
 
     One document gives the zigzag, in which each member has an early block and the matching late one.
@@ -29,7 +40,7 @@ def balance(sizes: tuple[int, ...], docs: Documents | None) -> tuple[Runs, ...]:
 
     best, blocks = tuple(joined([span]) for span in spans(sizes)), 2
     load, mean = busiest(best), work(sum(sizes)) / len(sizes)
-    while load > GOOD_ENOUGH * mean and blocks <= max(2, min(min(sizes) // SMALLEST_BLOCK, MOST_BLOCKS)):
+    while load > GOOD_ENOUGH * mean and blocks <= max(2, min(min(sizes) // smallest, MOST_BLOCKS)):
         order = _deal(sizes, blocks, work)
         if busiest(order) < load:
             best, load = order, busiest(order)

@@ -44,10 +44,21 @@ class Sight:
             key=lambda document: document.q.start,
         )
         self._queries = tuple(document.q for document in self.documents)
+        self._keys = tuple(document.k for document in self.documents)
 
     def keys_of(self, queries: Runs) -> Runs:
         """The keys that `queries` see, with any padding between them."""
         return joined(map(self._span, queries))
+
+    def queries_of(self, keys: Runs) -> Runs:
+        """The queries that see any of `keys`."""
+        found = ((self.documents[number], k) for run in keys for number, k in meeting(self._keys, run))
+        near, far = self.band
+        return joined(overlap(d.q, range(k.start - d.shift + near, k.stop - d.shift + far)) for d, k in found)
+
+    def by_document(self, queries: Runs) -> list[range]:
+        """Those of `queries` whose document has keys, cut where documents end."""
+        return [q for run in queries for _, q in meeting(self._queries, run)]
 
     def work(self, queries: Runs) -> int:
         """In pairs of a query and a key, for one head."""

@@ -101,7 +101,7 @@ class Ledger(TorchDispatchMode):
 class FusedKernel:
     """Allocates what a fused attention kernel does, whatever the mask."""
 
-    name = "planned"
+    name, takes_excerpts = "planned", True
 
     def __init__(self, *, on_cpu: bool) -> None:
         self.on_cpu = on_cpu

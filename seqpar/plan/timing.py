@@ -1,10 +1,19 @@
 """Bytes on the wire and the time of a step, by arithmetic, for one causal document in each sequence."""
 
+from collections import Counter
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from seqpar.integrations.hf.anatomy import Anatomy
+from seqpar.kernels import Mask
 from seqpar.memory.settings import checkpoint_of
+from seqpar.partition.division import Holdings
 from seqpar.partition.heads import split_heads
+from seqpar.partition.order import shard_runs
+from seqpar.partition.routes import Route, Widths, choose, routes
+from seqpar.partition.runs import in_every_row
+from seqpar.partition.spans import split_evenly
 from seqpar.plan.cluster import Choice
 from seqpar.plan.tracing import Tracer
 from seqpar.train.config import Config
@@ -22,6 +31,7 @@ class Cost:
     sent: float
     seconds: float
     tokens_per_second: float
+    routes: tuple[str, ...]  # those that its kinds of layer take
 
 
 class Clock:
@@ -30,6 +40,7 @@ class Clock:
         self.heads = text.num_attention_heads
         self.kv_heads = getattr(text, "num_key_value_heads", None) or self.heads
         self.head_size = getattr(text, "head_dim", None) or text.hidden_size // self.heads
+        self.windows = _windows(text, tracer.layers)
         experts = next(
             (n for name in ("num_local_experts", "num_experts", "n_routed_experts") if (n := getattr(text, name, 0))), 1
         )
@@ -50,11 +61,21 @@ class Clock:
         # Tiles run again in backward, which is then also a checkpoint's second run.
         dense_passes = _DENSE + max(reruns, bool(settings.tile_layers))
         dense = 2 * tokens * (self.per_token * dense_passes + self.output * (_DENSE + 1)) / cluster.flops
-        attention = layers * 2 * member * length * len(share.q) * self.head_size * (_ATTENTION + reruns) / cluster.flops
-
-        per_head = layers * self.head_size * width
-        exchanged = per_head * (member - tokens) * 2 * (len(share.q) + len(share.kv)) * (2 + reruns)
-        passed = per_head * member * (choice.ring - 1) * 2 * len(share.kv) * (3 + reruns)
+        attention = exchanged = passed = fetched = 0.0
+        widths = Widths(self.heads, self.kv_heads, 2 * self.head_size * width)
+        call = _Call(
+            length, train.micro_batch_size, widths, choice.sp, choice.ring, chunks > 1, bool(settings.tile_layers)
+        )
+        for window, count in self.windows.items():
+            route, repeats = _route(call, window, config.parallel.route), count * (1 + reruns / 2)
+            attention += count * 4 * max(route.work) * self.head_size * (_ATTENTION + reruns) / cluster.flops
+            if route.name in ("halo", "balanced"):
+                fetched += repeats * max(route.sent)
+                continue
+            in_member = 2 * (member - tokens) * (len(share.q) + len(share.kv)) * widths.head_bytes
+            in_member = min(in_member, max(route.sent)) if route.name == "ring" else max(route.sent)
+            exchanged += repeats * in_member
+            passed += count * (1 + reruns / 3) * (max(route.sent) - in_member)
         others = 1 - 1 / cluster.devices
         if choice.engine == "fsdp":
             each_pass, each_step = others * ((2 + (reruns > 1) / 2) * width * self.parameters + 4 * self.trained), 0.0
@@ -67,8 +88,39 @@ class Clock:
 
         exchange, work = exchanged / link(choice.ulysses), dense + attention
         hidden = min(exchange * (1 - 1 / min(chunks, len(share.q))), attention)
-        one_pass = work + exchange - hidden + max(passed / link(choice.sp) - attention, 0)
+        one_pass = work + exchange - hidden + max(passed / link(choice.sp) - attention, 0) + fetched / link(choice.sp)
         one_pass = max(one_pass, each_pass / link(cluster.devices), parked / cluster.host_link)
         passes = -(-train.batch_size // (train.micro_batch_size * choice.dp))
         seconds = passes * one_pass + max(each_step / link(cluster.devices) - work * 2 / 3, 0)
-        return Cost(passes * (exchanged + passed + each_pass) + each_step, seconds, train.batch_size * length / seconds)
+        sent = passes * (exchanged + passed + fetched + each_pass) + each_step
+        taken = dict.fromkeys(_route(call, window, config.parallel.route).name for window in self.windows)
+        return Cost(sent, seconds, train.batch_size * length / seconds, tuple(taken))
+
+
+class _Call(NamedTuple):
+    """All that an attention call's route depends on, but for its window."""
+
+    length: int
+    rows: int
+    widths: Widths
+    sp: int
+    ring: int
+    overlap: bool
+    lean: bool
+
+
+@lru_cache(maxsize=256)
+def _route(call: _Call, window: int | None, wanted: str) -> Route:
+    shards = shard_runs(split_evenly(call.length, call.sp), None, call.sp // call.ring)
+    held = [in_every_row(runs, call.rows, call.length) for runs in shards]
+    sight = Mask(call.length, call.length, causal=True, window=window).sight(call.rows)
+    found = routes(sight, Holdings(held, held), call.widths, call.ring, overlap=call.overlap)
+    cheapest = choose(found, call.widths, call.ring, lean=call.lean)[0]
+    return next((route for name, route in found.items() if name == wanted), cheapest)
+
+
+def _windows(text: Any, layers: int) -> Counter[int | None]:
+    """The number of layers with each window."""
+    window = getattr(text, "sliding_window", None)
+    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * layers
+    return Counter(window if kind == "sliding_attention" else None for kind in kinds)

@@ -94,7 +94,7 @@ class Tracer:
             tiles = {name: DEVICE_TILE for name in ("tile_loss", "tile_layers") if getattr(settings, name) is True}
             settings = replace(settings, **tiles, head_chunks=self.chunks(config, mesh))  # type: ignore[arg-type]
         model = self._skeleton(_with_layers(self.architecture, LAYERS)).train()
-        parallelize(model, settings, kernel=FusedKernel(on_cpu=self.cluster.cpu), mesh=mesh)
+        parallelize(model, settings, kernel=FusedKernel(on_cpu=self.cluster.cpu), route=parallel.route, mesh=mesh)
         stack, found = Anatomy(model).stack, self._plan
         dims = [found.layer_dims[i % len(found.layer_dims)] for i in range(len(stack))]
         driver_of(model).adopt(

@@ -15,6 +15,8 @@ from pydantic import (
     model_validator,
 )
 
+from seqpar.partition.routes import RouteName
+
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(lambda x: [x] if isinstance(x, str) else [] if x is None else x)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -93,6 +95,9 @@ class Parallel(Section):
     )
     overlap: PositiveInt | Literal["auto"] = Field(
         default="auto", description="Head chunks in which the exchange hides behind attention; 1 for no overlap."
+    )
+    route: Literal["auto"] | RouteName = Field(
+        default="auto", description="How attention's tokens travel. `auto` takes the cheapest for each layer and batch."
     )
     engine: Literal["ddp", "fsdp", "deepspeed"] = Field(
         default="ddp", description="What holds the weights and averages the gradients, over all ranks."

@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch.distributed as dist
 
 from seqpar.agreement import Claim, agree, peers_alive
+from seqpar.collectives.traffic import counted
 from seqpar.errors import SeqparError
 from seqpar.mesh import init
 from seqpar.train import files
@@ -125,7 +126,8 @@ class Run:
     def _step(self, step: int) -> dict[str, Any]:
         train, before, start = self.config.train, self.position, time.perf_counter()
         chosen = self.rows.order(train.seed, before.sequences, train.batch_size)
-        metrics: dict[str, Any] = {"step": step, **train_step(self.engine, self.rows, chosen, step)}
+        with counted() as traffic:
+            metrics: dict[str, Any] = {"step": step, **train_step(self.engine, self.rows, chosen, step)}
         tokens = self.rows.real_tokens(chosen)
         self.position = Position(step, before.sequences + len(chosen), before.tokens + tokens)
         metrics |= {
@@ -133,6 +135,8 @@ class Run:
             "epoch": self.position.sequences / self.rows.count,
             "tokens_per_second": tokens / (time.perf_counter() - start),
             "peak_memory": peak_memory(self.mesh.device),
+            "bytes_sent": traffic.sent,
+            "routes": traffic.routes,
         }
         if self.held_out is not None and (step == train.steps or step % (self.config.eval.every or train.steps) == 0):
             metrics |= evaluate(self.engine, self.model, self.held_out)
@@ -140,6 +144,8 @@ class Run:
 
     def _record(self, metrics: dict[str, Any]) -> int:
         """Log the step, and learn in the same exchange whether any rank was told to stop."""
+        sent = agree(dist.group.WORLD, "counting the bytes sent", lambda: Claim(counts=[metrics["bytes_sent"]]))
+        metrics["bytes_sent"] = sum(count for (count,) in sent)
 
         def write() -> Claim:
             if self.writes:

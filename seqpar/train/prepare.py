@@ -20,7 +20,7 @@ def prepare_model(model: Any, config: Config, mesh: Mesh) -> Any:
     """LoRA, the split of the sequence, and saving memory. The model is changed in place and may have no weights yet."""
     if config.model.lora is not None:
         add_lora(model, config.model.lora)
-    parallelize(model, memory_settings(config), mesh=mesh)
+    parallelize(model, memory_settings(config), route=config.parallel.route, mesh=mesh)
     return (compile_blocks(model) if config.train.compile else model).train()
 
 

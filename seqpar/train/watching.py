@@ -29,7 +29,7 @@ class Board:
             self.writer = SummaryWriter(str(self.folder), purge_step=step + 1, max_queue=1000, flush_secs=10)
 
     def add(self, metrics: dict[str, Any]) -> None:
-        values = {name: value for name, value in metrics.items() if name != "step"}
+        values = {name: value for name, value in metrics.items() if name not in ("step", "routes")}
         by_position = values.pop("eval_loss_by_position", {})
         with files.writing(self.folder):
             for name, value in values.items():

@@ -58,7 +58,8 @@ def test_each_part_is_exact(pool, name, ranks):
 
 
 def _calls(mesh, settings):
-    model = seqpar.parallelize(build("llama", num_hidden_layers=6), replace(settings, head_chunks=None), mesh=mesh)
+    model, settings = build("llama", num_hidden_layers=6), replace(settings, head_chunks=None)
+    seqpar.parallelize(model, settings, route="ulysses", mesh=mesh)
     with torch.profiler.profile() as profile:
         model(**text()).loss.backward()
     names = [event.name for event in profile.events()]

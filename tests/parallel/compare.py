@@ -1,16 +1,13 @@
 """One attention problem on the ranks, against the dense reference."""
 
-from unittest import mock
-
 import torch
 
 import seqpar
 from seqpar import Layout
-from seqpar.collectives import exchange
 from tests.reference import assert_near, leaves
 
 
-def matches_reference(mesh, problem, attend=seqpar.attention, *, bundle=True, shard_lens=None, pass_layout=True):
+def matches_reference(mesh, problem, attend=seqpar.attention, *, shard_lens=None, pass_layout=True):
     q, k, v, upstream, extra = problem.tensors()
     expected, expected_grads = problem.expected(q, k, v, upstream, extra)
     cross = problem.kv_length is not None
@@ -24,10 +21,8 @@ def matches_reference(mesh, problem, attend=seqpar.attention, *, bundle=True, sh
     extra, parameters = problem.parameters(extra)
     where = {"layout": layout, "kv_layout": kv_layout if cross else None} if pass_layout else {"mesh": mesh}
 
-    # Test tensors are small, so the path for large ones has to be asked for.
-    with mock.patch.object(exchange, "BUNDLE_BELOW_BYTES", exchange.BUNDLE_BELOW_BYTES * bundle):
-        out = attend(*qkv, **where, **problem.options, **extra)
-        grads = torch.autograd.grad(out, [*qkv, *parameters], layout.shard(upstream, 2).to(problem.dtype))
+    out = attend(*qkv, **where, **problem.options, **extra)
+    grads = torch.autograd.grad(out, [*qkv, *parameters], layout.shard(upstream, 2).to(problem.dtype))
 
     assert out.dtype == problem.dtype
     assert_near(out, layout.shard(expected, 2), problem.dtype, "output")

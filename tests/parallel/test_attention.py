@@ -17,13 +17,12 @@ from tests.strategies import Problem, pieces, shapes
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, *RINGS, *CHUNKED], ids=str)
 @settings(max_examples=40)
-@given(problem=shapes(), bundle=st.booleans())
+@given(problem=shapes())
 @pytest.mark.sample(7)
-def test_any_shape_matches_one_device(pool, ranks, problem, bundle):
-    pool.run(ranks, matches_reference, problem, bundle=bundle)
+def test_any_shape_matches_one_device(pool, ranks, problem):
+    pool.run(ranks, matches_reference, problem)
 
 
-@pytest.mark.parametrize("bundle", [True, False])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "ranks", "length"),
     [
@@ -39,8 +38,8 @@ def test_any_shape_matches_one_device(pool, ranks, problem, bundle):
         (5, 1, 4, 6),
     ],
 )
-def test_shapes_that_other_systems_refuse(pool, heads, kv_heads, ranks, length, bundle):
-    pool.run(ranks, matches_reference, Problem(3, heads, kv_heads, length, options={"causal": True}), bundle=bundle)
+def test_shapes_that_other_systems_refuse(pool, heads, kv_heads, ranks, length):
+    pool.run(ranks, matches_reference, Problem(3, heads, kv_heads, length, options={"causal": True}))
 
 
 @settings(max_examples=40)
@@ -49,11 +48,10 @@ def test_shapes_that_other_systems_refuse(pool, heads, kv_heads, ranks, length, 
     ranks=st.sampled_from([3, *RINGS, *CHUNKED]),
     problem=shapes(),
     pass_layout=st.booleans(),
-    bundle=st.booleans(),
 )
-def test_ranks_may_hold_pieces_of_any_lengths(pool, data, ranks, problem, pass_layout, bundle):
+def test_ranks_may_hold_pieces_of_any_lengths(pool, data, ranks, problem, pass_layout):
     shard_lens = data.draw(pieces(problem.length, ranks))
-    pool.run(ranks, matches_reference, problem, shard_lens=shard_lens, pass_layout=pass_layout, bundle=bundle)
+    pool.run(ranks, matches_reference, problem, shard_lens=shard_lens, pass_layout=pass_layout)
 
 
 def _two_groups(_):
@@ -68,28 +66,24 @@ def test_groups_do_not_disturb_each_other(pool):
 def _traffic(mesh, length):
     layout, (batch, heads, kv_heads, size) = Layout(length, mesh=mesh), (2, 8, 2, 64)
     qkv = leaves(*(torch.randn(batch, n, layout.local_len, size) for n in (heads, kv_heads, kv_heads)))
-    seqpar.attention(*qkv, layout=layout, window=4)
+    seqpar.attention(*qkv, layout=layout, window=4, route="ulysses")
     with (
-        mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as bundles,
         mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as rows,
         torch.profiler.profile() as profile,
     ):
-        out = seqpar.attention(*qkv, layout=layout, window=5)
-        forward_rounds = bundles.call_count + rows.call_count
+        out = seqpar.attention(*qkv, layout=layout, window=5, route="ulysses")
+        forward_rounds = rows.call_count
         out.backward(torch.ones_like(out))
-    sent = sum(call.args[1].numel() for call in bundles.call_args_list)
-    sent += sum(op.tensor.numel() for call in rows.call_args_list for op in call.args[0] if op.op is dist.isend)
-    assert (forward_rounds, bundles.call_count + rows.call_count) == (2, 4)
+    sent = sum(op.tensor.numel() for call in rows.call_args_list for op in call.args[0] if op.op is dist.isend)
+    assert (forward_rounds, rows.call_count) == (2, 4)
     # Half of q, k, v and the output, and of their gradients.
     assert sent == batch * layout.local_len * size * (2 * heads + 2 * kv_heads)
     return dict(Counter(event.name for event in profile.events() if event.name.startswith("c10d::")))
 
 
-@pytest.mark.parametrize(
-    ("length", "calls"), [(16, {"c10d::alltoall_base_": 4}), (4096, {"c10d::send": 16, "c10d::recv_": 16})]
-)
-def test_a_layer_takes_two_rounds_each_way_and_sends_only_what_it_must(pool, length, calls):
-    assert pool.run(2, _traffic, length) == [calls] * 2
+@pytest.mark.parametrize("length", [16, 4096])
+def test_ulysses_takes_two_rounds_each_way_and_sends_only_what_it_must(pool, length):
+    assert pool.run(2, _traffic, length) == [{"c10d::send": 4, "c10d::recv_": 4}] * 2
 
 
 def _disagreements(mesh, with_layout):

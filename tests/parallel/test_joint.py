@@ -3,6 +3,7 @@ import torch
 
 import seqpar
 from seqpar import Joint, Layout, SeqparError
+from seqpar.partition.routes import ROUTES
 from tests.pool import CHUNKED, RINGS
 from tests.reference import assert_near, dense_attention, leaves, random_qkv
 
@@ -10,6 +11,7 @@ from tests.reference import assert_near, dense_attention, leaves, random_qkv
 def _joint(mesh, sharded, first, packed, options):
     """4 image tokens beside 8 of text, of which the first row has 2 real ones."""
     image, text = random_qkv(2, 2, 1, 4), random_qkv(2, 2, 1, 8)
+    masks = {name: value for name, value in options.items() if name != "route"}
     padding = torch.tensor([[1, 1] + [0] * 6, [1] * 8]).bool()
     image_docs, text_docs = ([[1, 3], [4]], [[1, 7], [8]]) if packed else (None, None)
     image_layout, text_layout = Layout(4, image_docs, mesh=mesh), Layout(8, text_docs, padding, mesh=mesh)
@@ -25,7 +27,7 @@ def _joint(mesh, sharded, first, packed, options):
         for pair in zip(images, torch.arange(4, 12).split(text_docs[row] if packed else 8), strict=True):
             at = torch.cat(pair[::-1] if first else pair)
             expected[row, :, at] = dense_attention(
-                *(x[[row]][:, :, at] for x in joined), padding=real[[row]][:, at], **options
+                *(x[[row]][:, :, at] for x in joined), padding=real[[row]][:, at], **masks
             )[0]
     expected.backward(torch.cat([image[3], text[3]], 2))
 
@@ -49,6 +51,13 @@ def _joint(mesh, sharded, first, packed, options):
 @pytest.mark.sample(48)
 def test_two_streams_share_one_softmax(pool, ranks, sharded, first, packed, options):
     pool.run(ranks, _joint, sharded, first, packed, options)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("ranks", [3, RINGS[-1]], ids=str)
+@pytest.mark.parametrize("sharded", [False, True])
+def test_on_every_route(pool, ranks, sharded, route):
+    pool.run(ranks, _joint, sharded, True, True, {"causal": True, "window": 5, "route": route})
 
 
 def _refusals(mesh):

@@ -29,9 +29,9 @@ def _in_order(dims, q, k, v, layout, kv_layout, causal):
 
 @pytest.mark.parametrize("dims", ["BNSH", "BSNH", "SBNH"])
 @settings(max_examples=30)
-@given(problem=shapes(), ranks=st.sampled_from([1, 2, 3, 4, *CHUNKED[:2]]), bundle=st.booleans())
-def test_any_kernel_in_any_order_matches_one_device(pool, dims, problem, ranks, bundle):
-    pool.run(ranks, matches_reference, problem, partial(_in_order, dims), bundle=bundle)
+@given(problem=shapes(), ranks=st.sampled_from([1, 2, 3, 4, *CHUNKED[:2]]))
+def test_any_kernel_in_any_order_matches_one_device(pool, dims, problem, ranks):
+    pool.run(ranks, matches_reference, problem, partial(_in_order, dims))
 
 
 class Tempered(nn.Module):

@@ -46,6 +46,5 @@ def _recomputed(q, k, v, **options):
     return checkpoint(partial(seqpar.attention, **options), q, k, v, use_reentrant=False)
 
 
-@pytest.mark.parametrize("bundle", [True, False])
-def test_a_checkpoint_may_stop_in_the_middle(pool, bundle):
-    pool.run(Ranks(3, overlap=3), matches_reference, Problem(heads=10, kv_heads=5), _recomputed, bundle=bundle)
+def test_a_checkpoint_may_stop_in_the_middle(pool):
+    pool.run(Ranks(3, overlap=3), matches_reference, Problem(heads=10, kv_heads=5), _recomputed)

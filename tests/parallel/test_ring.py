@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 import seqpar
 from seqpar import Layout, SeqparError, SeqparWarning
+from seqpar.kernels import partial
 from seqpar.kernels.tiled import Tiled
 from seqpar.mesh import for_heads
 from tests.parallel.compare import matches_reference
@@ -47,7 +48,7 @@ def test_merging_loses_no_more_than_one_device_does(pool, dtype, spread):
 
 
 def _sent(mesh, **options):
-    layout = Layout(256 * mesh.sp_size, mesh=mesh)
+    layout, options = Layout(256 * mesh.sp_size, mesh=mesh), options | {"route": "ring"}
     qkv = leaves(*(torch.randn(1, n, layout.local_len, 8) for n in (8, 2, 2)))
     seqpar.attention(*qkv, layout, **options)
     with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as posts:
@@ -106,7 +107,7 @@ def _own_kernels(mesh):
     with pytest.raises(SeqparError, match="another mesh"):
         seqpar.attention(x, x, x, Layout(4, mesh=mesh), mesh=mesh.arranged(1))
     with pytest.warns(SeqparWarning, match="pass that layout"):
-        assert_near(seqpar.attention(x, x, x, causal=True, kernel=kernel, mesh=mesh), x, torch.float32)
+        assert_near(seqpar.attention(x, x, x, causal=True, kernel=kernel, route="ring", mesh=mesh), x, torch.float32)
     assert kernel.calls == 1 + mesh.sp_rank
 
 
@@ -128,3 +129,14 @@ def _auto(_, per_node, heads):
 )
 def test_auto_keeps_ulysses_within_a_node_and_the_heads(pool, per_node, heads, rings):
     assert pool.run(4, _auto, per_node, heads) == [rings] * 4
+
+
+@pytest.mark.slow
+def test_the_merge_compiles_to_what_the_plain_one_does():
+    out, part = torch.randn(2, 1, 3, 50, 8)
+    lse, part_lse = torch.randn(2, 1, 3, 50) * 100
+    lse[..., :9] = part_lse[..., 5:12] = -torch.inf
+    plain, fused = ([out.clone(), lse.clone()] for _ in "ab")
+    partial.merge_into(*(x[:, :, 2:] for x in (*plain, part.bfloat16(), part_lse)))
+    partial.fused_merge()(*(x[:, :, 2:] for x in (*fused, part.bfloat16(), part_lse)))
+    torch.testing.assert_close(fused, plain)

@@ -1,40 +1,35 @@
-import random
 from collections import Counter
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from seqpar.kernels import Mask
+from seqpar.partition.division import Holdings, evened_out
 from seqpar.partition.heads import chunk_heads, split_heads
-from seqpar.partition.order import balance
-from seqpar.partition.schedule import Schedule
+from seqpar.partition.order import balance, shard_runs
+from seqpar.partition.ring import ring_steps
+from seqpar.partition.runs import count, union
+from seqpar.partition.sight import KEYS_WASTED
 from seqpar.partition.spans import spans, split_evenly
-from seqpar.partition.tiles import Band, Segment
-from tests.strategies import pieces
+from seqpar.partition.transfer import crossing, transfer
+from tests.strategies import log_normal, pieces
 
 
-def schedule(ranks, docs, causal=True, window=None):
-    length = sum(docs)
-    held = [balance(split_evenly(length, ranks), (tuple(docs),))]
-    segments = [Segment(slice(None), span, span, 0, False) for span in spans(docs) if span]
-    return Schedule(segments, Band.of(causal, window, length), held, held, by_place=False), held[0]
+def ring(ranks, docs, causal=True, window=None):
+    length, rows = sum(docs), (tuple(docs),)
+    held = balance(split_evenly(length, ranks), rows)
+    return Mask(length, length, causal, window, rows, rows).sight(1), Holdings(held, held)
 
 
-def log_normal(length, median, sigma, seed):
-    draw, docs = random.Random(seed), []
-    while length:
-        docs.append(min(max(round(median * draw.lognormvariate(0, sigma)), 1), length))
-        length -= docs[-1]
-    return docs
+def members(runs):
+    return [token for run in runs for token in run]
 
 
 def imbalance(ranks, docs):
-    """The busiest member's causal pairs over the mean, counted from the queries that the schedule gives it."""
-    work = [
-        sum(len(q) * (q.start + q.stop + 1 - 2 * segment.k.start) for segment, q, *_ in queries)
-        for queries in schedule(ranks, docs)[0]._queries
-    ]
-    assert sum(work) == sum(n * (n + 1) for n in docs)
+    sight, held = ring(ranks, docs)
+    work = [sight.work(queries) - KEYS_WASTED * count(queries) for queries in held.queries]
+    assert sum(work) == sum(n * (n + 1) // 2 for n in docs)
     return max(work) * ranks / sum(work)
 
 
@@ -42,22 +37,27 @@ def imbalance(ranks, docs):
 @given(data=st.data(), length=st.integers(1, 150), ranks=st.integers(1, 5), causal=st.booleans())
 def test_every_visible_pair_is_computed_once_from_the_keys_that_were_sent(data, length, ranks, causal):
     docs, window = data.draw(pieces(length, 3)), data.draw(st.none() | st.integers(1, 40))
-    plan, held = schedule(ranks, docs, causal, window)
-    tokens = [[i for run in runs for i in run] for runs in held]
-    assert tuple(map(len, tokens)) == split_evenly(length, ranks)
-    steps, computed = [plan.steps(member) for member in range(ranks)], Counter()
+    sight, held = ring(ranks, docs, causal, window)
+    assert tuple(map(count, held.queries)) == split_evenly(length, ranks)
+    steps, computed = [ring_steps(sight, held, member, 1) for member in range(ranks)], Counter()
     for member in range(ranks):
         for distance, step in enumerate(steps[member]):
             owner = (member - distance) % ranks
-            keys = [tokens[owner][i] for run in steps[owner][distance].sent for i in run] if distance else tokens[owner]
-            assert not distance or {i for piece in step.pieces for i in piece.k} == set(range(step.received))
-            for piece in step.pieces:
-                pairs = [(tokens[member][i], keys[j]) for i in piece.q for j in piece.k]
-                seen = [(i, j) for i, j in pairs if plan.band.nearest <= i - j <= plan.band.farthest]
-                assert seen
-                computed.update(pairs if piece.tile is None else seen)
+            queries, keys = members(step.excerpt.queries), members(step.excerpt.keys)
+            sent = steps[owner][distance].transfer.sent.get(member, ())
+            assert not distance or keys == [members(held.keys[owner])[i] for i in members(sent)]
+            pairs = [
+                (queries[i + part.held_at[0]], keys[j + part.held_at[1]])
+                for part in sight.rectangles(step.excerpt, by_place=False)
+                for i in part.q
+                for j in part.k
+                if sight.band.nearest <= i + part.shift - j <= sight.band.farthest
+            ]
+            assert not distance or {j for _, j in pairs} == set(keys)
+            computed.update(pairs)
     visible = [(i, j) for doc in spans(docs) for i in doc for j in doc if (j <= i or not causal)]
     assert computed == Counter((i, j) for i, j in visible if window is None or abs(i - j) < window)
+    assert sight.work((range(length),)) == len(computed) + KEYS_WASTED * length
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 8, 37, 128, 512])
@@ -70,9 +70,23 @@ def test_causal_work_is_even(ranks):
 
 @pytest.mark.parametrize("ranks", [2, 4, 32, 512])
 def test_a_window_sends_only_the_keys_that_it_reaches(ranks):
-    plan = schedule(ranks, [2048 * ranks], window=65)[0]
+    sight, held = ring(ranks, [2048 * ranks], window=65)
     for member in {0, 1, ranks // 2, ranks - 1}:
-        assert sum(len(run) for step in plan.steps(member) for run in step.sent) <= 2 * 64
+        sent = [runs for step in ring_steps(sight, held, member, 1) for runs in step.transfer.sent.values()]
+        assert sum(map(count, sent)) <= 2 * 64
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 8, 37])
+@pytest.mark.parametrize(("median", "sigma"), [(100, 1), (2000, 1.5), (10**6, 0)])
+def test_moving_queries_evens_out_consecutive_shards(ranks, median, sigma):
+    sight, _ = ring(1, log_normal(1024 * ranks, median, sigma, seed=0))
+    held = shard_runs((1024,) * ranks, None, ranks)
+    moved = evened_out(sight, held).queries
+    assert (union(sum(moved, ())), sum(map(count, moved))) == ((range(1024 * ranks),), 1024 * ranks)
+    assert max(map(sight.work, moved)) <= 1.02 * sum(map(sight.work, held)) / ranks
+    for rank, (sent, received) in enumerate(crossing(held, moved)):
+        sides = transfer(held, moved, rank)[:2]
+        assert [sent, received] == [sum(count(runs) for peer, runs in side.items() if peer != rank) for side in sides]
 
 
 @given(data=st.data(), kv=st.integers(1, 8), group=st.integers(1, 8), ranks=st.integers(1, 5))

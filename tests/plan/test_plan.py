@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import GPT2Config, LlamaConfig
+from transformers import GPT2Config, LlamaConfig, MistralConfig
 
 import seqpar
 from seqpar.cli import main
@@ -65,6 +65,19 @@ def test_four_fake_layers_predict_the_tensors_of_eight_real_ones(pool, tmp_path,
     used = option.footprint
     assert used.kept + used.working == pytest.approx(pool.run(2, _real_peak, option.config, ring)[0], rel=0.1)
     assert used.state == 16 * sum(p.numel() for p in planner.tracer.whole.parameters())
+
+
+def test_a_window_is_planned_on_its_own_route(tmp_path):
+    MistralConfig(**SIZES, num_hidden_layers=2, vocab_size=500, sliding_window=64).save_pretrained(tmp_path / "window")
+    seqpar.destroy()
+    config, _ = runs.starting_run(str(tmp_path / "window"), ["data.seq_len=2048"], on_cpu=True)
+    forced = config.model_copy(update={"parallel": config.parallel.model_copy(update={"route": "ulysses"})})
+    with fake_job(2):
+        clock = Planner(config, runs.architecture_of(config), Cluster(2, 1e9, cpu=True)).clock
+    auto, ulysses = (clock.cost(Choice(2, 1, 1, "ddp", "none"), each, 1) for each in (config, forced))
+    assert (auto.routes, ulysses.routes) == (("halo",), ("ulysses",))
+    layers, head_bytes = 2, 2 * 32 * 4
+    assert ulysses.sent - auto.sent == layers * head_bytes * (2048 * 2 - 63)
 
 
 def test_the_longest_sequence_fills_the_memory_and_becomes_a_run(plan, tmp_path):

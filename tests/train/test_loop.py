@@ -34,6 +34,20 @@ def test_a_run_leaves_its_config_events_and_plot_and_counts_tokens_once(pool, ru
     assert [event.value for event in events] == pytest.approx([line["loss"] for line in lines])
 
 
+def test_the_log_has_each_kind_of_layers_route_and_the_bytes_sent(pool, run_file, tmp_path):
+    logs = {}
+    for route in ("ulysses", "halo"):
+        pool.run(4, train, run_file, "parallel.sp=2", f"parallel.route={route}", f"output={tmp_path / route}")
+        logs[route] = logged(tmp_path / route)
+        assert [line["routes"] for line in logs[route]] == [{"causal": [route]}] * 4
+    # Of 33 tokens, one rank sends 17 for one query head and the other 16 for two; all cross for the KV head.
+    heads, layers_and_passes = 17 + 2 * 16 + 33, 2 * 4
+    assert logs["ulysses"][0]["bytes_sent"] == heads * 2 * (2 * 4 * 4) * layers_and_passes
+    for ulysses, halo in zip(*logs.values(), strict=True):
+        assert halo["loss"] == pytest.approx(ulysses["loss"], rel=1e-5)
+        assert 0 < halo["bytes_sent"] < ulysses["bytes_sent"] / 4
+
+
 def test_results_are_never_overwritten(pool, run_file):
     folder = load_config(str(run_file)).folder
     pool.run(4, train, run_file)

@@ -19,9 +19,9 @@ from seqpar.parallel.compiled import attention_body, dropout_by_rank, opaque_att
 class CompiledIntercept(Intercept):
     """A graph holds its own recomputation, so this one keeps no track of autograd."""
 
-    def __init__(self, layout: Layout | None, kv_layout: Layout | None, mesh: Mesh) -> None:
+    def __init__(self, layout: Layout | None, kv_layout: Layout | None, mesh: Mesh, route: str = "auto") -> None:
         TorchFunctionMode.__init__(self)
-        self.layout, self.kv_layout, self.mesh = layout, kv_layout, mesh
+        self.layout, self.kv_layout, self.mesh, self.route = layout, kv_layout, mesh, route
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: dict | None = None
@@ -41,7 +41,7 @@ class CompiledIntercept(Intercept):
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor | None, same_tokens: bool | None, **options: Any
     ) -> Tensor:
-        where = {"layout": self.layout, "kv_layout": self.kv_layout, "mesh": self.mesh}
+        where = {"layout": self.layout, "kv_layout": self.kv_layout, "mesh": self.mesh, "route": self.route}
         return opaque_attention(
             "wrapped attention", q, k, v, key_bias=key_bias, same_tokens=same_tokens, **where, **options
         )[0]
@@ -50,6 +50,7 @@ class CompiledIntercept(Intercept):
 @attention_body("wrapped attention")
 def _attend(
     mesh: Mesh,
+    route: str,
     layout: Layout | None = None,
     kv_layout: Layout | None = None,
     key_bias: Tensor | None = None,
@@ -57,7 +58,7 @@ def _attend(
     attn_mask: Tensor | None = None,
     **arguments: Any,
 ) -> Tensor:
-    return Intercept(layout, kv_layout, mesh).attend(
+    return Intercept(layout, kv_layout, mesh, route).attend(
         key_bias=key_bias, same_tokens=same_tokens, attn_mask=attn_mask, **arguments
     )
 

@@ -26,9 +26,9 @@ _MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
 class Intercept(TorchFunctionMode):
     """Active for one forward pass. It also turns off the fused inference path of nn.TransformerEncoderLayer."""
 
-    def __init__(self, layout: Layout | None, kv_layout: Layout | None, mesh: Mesh) -> None:
+    def __init__(self, layout: Layout | None, kv_layout: Layout | None, mesh: Mesh, route: str = "auto") -> None:
         super().__init__()
-        self.layout, self.kv_layout, self.mesh = layout, kv_layout, mesh
+        self.layout, self.kv_layout, self.mesh, self.route = layout, kv_layout, mesh, route
         self._first_node, self._autograd_state = next_node_number(), _autograd_state()
         self.under_checkpoint = False
 
@@ -83,7 +83,7 @@ class Intercept(TorchFunctionMode):
             else:
                 key_bias = keys.gather(keys.shard(key_bias, -1) if key_bias.shape[-1] == keys.seq_len else key_bias, -1)
             options["attn_mask"] = key_bias if mask is None else _added(mask, key_bias)
-        return attention(q, k, v, self.layout, kv_layout=kv_layout, mesh=self.mesh, **options)
+        return attention(q, k, v, self.layout, kv_layout=kv_layout, mesh=self.mesh, route=self.route, **options)
 
     def _layout_of_keys(self, k: Tensor, same_tokens: bool | None) -> Layout | None:
         """`kv_layout` if this call is the cross attention that it was passed for, else None."""

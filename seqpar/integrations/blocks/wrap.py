@@ -17,12 +17,13 @@ from seqpar.integrations.blocks.intercept import Intercept
 from seqpar.layout import Layout
 from seqpar.mesh import MeshLike
 from seqpar.parallel.inputs import mesh_for
+from seqpar.parallel.options import check_route
 from seqpar.randomness import draw_seed, seeded
 
 M = TypeVar("M", bound=nn.Module)
 
 
-def wrap(module: M, *, verify: bool = True, mesh: MeshLike | None = None) -> M:
+def wrap(module: M, *, verify: bool = True, route: str = "auto", mesh: MeshLike | None = None) -> M:
     """Make a module's SDPA and nn.MultiheadAttention calls span the SP group. Returns it, changed in place.
 
     Call it on this rank's tokens: `module(x_local, layout=layout)`, with `kv_layout=` for cross attention. All else in
@@ -32,10 +33,11 @@ def wrap(module: M, *, verify: bool = True, mesh: MeshLike | None = None) -> M:
         raise SeqparError(
             f"wrap got a {type(module).__name__}. Pass an nn.Module, or use seqpar.UlyssesAttention for a function."
         )
+    check_route(route)
     if is_wrapped(module):
-        vars(module)["_seqpar_wrap"].mesh, vars(module)["_seqpar_wrap"].verify = mesh, verify
+        vars(vars(module)["_seqpar_wrap"]).update(mesh=mesh, verify=verify, route=route)
     else:
-        wrapper = vars(module)["_seqpar_wrap"] = _Wrapper(module, mesh, verify)
+        wrapper = vars(module)["_seqpar_wrap"] = _Wrapper(module, mesh, verify, route)
         module.forward = partial(wrapper.forward)
     return module
 
@@ -45,7 +47,8 @@ def is_wrapped(module: nn.Module) -> bool:
 
 
 class _Wrapper:
-    def __init__(self, module: nn.Module, mesh: MeshLike | None, verify: bool) -> None:
+    def __init__(self, module: nn.Module, mesh: MeshLike | None, verify: bool, route: str) -> None:
+        self.route = route
         self.module, self.own_forward, self.mesh, self.verify = module, module.forward, mesh, verify
         self.takes = {"layout", "kv_layout"} & inspect.signature(module.forward).parameters.keys()
         self.verified: set[bool] = set()  # by training mode
@@ -80,12 +83,12 @@ class _Wrapper:
 
         mesh, training = mesh_for(self.mesh, layout, kv_layout), self.module.training
         if torch.compiler.is_compiling():
-            compiled = CompiledIntercept(layout, kv_layout, mesh)
+            compiled = CompiledIntercept(layout, kv_layout, mesh, self.route)
             if self.verify and mesh.sp_size > 1:
                 verify_when_run(self, args, kwargs, compiled)
             with compiled:
                 return self.own_forward(*args, **kwargs)
-        split, mode = mesh.sp_size > 1, Intercept(layout, kv_layout, mesh)
+        split, mode = mesh.sp_size > 1, Intercept(layout, kv_layout, mesh, self.route)
         if split:
             self.verify_once(args, kwargs, mode)
         # Ranks that were seeded alike would drop the same units from their different tokens.

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 
@@ -16,7 +16,6 @@ from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_ma
 from seqpar.errors import SeqparError
 from seqpar.integrations.hf.pattern import Pattern, padding_of, read
 from seqpar.integrations.hf.tokens import Tokens
-from seqpar.kernels import Kernel
 from seqpar.parallel.options import Options
 
 NAME = "seqpar"
@@ -36,8 +35,8 @@ class Ticket:
     It is no dataclass, because FSDP2 rebuilds those.
     """
 
-    def __init__(self, pattern: Pattern, kernel: str | Kernel, attend: Attend | None = None) -> None:
-        self.pattern, self.kernel, self.attend = pattern, kernel, attend
+    def __init__(self, pattern: Pattern, how: Options, attend: Attend | None = None) -> None:
+        self.pattern, self.how, self.attend = pattern, how, attend
 
     def __repr__(self) -> str:
         return "seqpar's description of the mask"
@@ -47,7 +46,7 @@ class Ticket:
 class Call:
     """What the parts of one forward pass tell each other. Nothing in the backward pass reads it."""
 
-    kernel: str | Kernel
+    how: Options
     spread: Callable[[int, int], Tokens]
     # Documents that the caller named in cu_seq_lens.
     starts: Tensor | None = None
@@ -64,7 +63,7 @@ class Call:
     def spare_ticket(self, attend: Attend) -> Ticket:
         """For a model that asks transformers for no mask."""
         self.spare_pattern = self.spare_pattern or Pattern(starts=self.starts)
-        return Ticket(self.spare_pattern, self.kernel, attend)
+        return Ticket(self.spare_pattern, self.how, attend)
 
     def spread_once(self, batch: int, length: int) -> Tokens:
         if self.tokens is None or (self.tokens.batch, self.tokens.length) != (batch, length):
@@ -95,11 +94,11 @@ def describe_mask(**arguments: Any) -> Ticket | Tensor | None:
         if pattern is None or pattern.chunked:
             raise SeqparError("The model's mask cannot be made from a shard of the inputs.")
         pattern.starts, pattern.padding = call.withheld.starts, call.withheld.padding
-        return Ticket(pattern, call.kernel, call.tokens.attend)
+        return Ticket(pattern, call.how, call.tokens.attend)
     pattern = pattern or Pattern(rule=partial(_evaluate, arguments))
     pattern.padding = padding_of(arguments.get("attention_mask"))
     pattern.add_starts(call.starts)
-    return Ticket(pattern, call.kernel)
+    return Ticket(pattern, call.how)
 
 
 def _evaluate(arguments: dict[str, Any], q: range, k: range) -> Tensor:
@@ -134,7 +133,8 @@ def attend(
     bias = kwargs.pop("position_bias", None)
     if bias is not None and explicit is not None:
         bias = bias.masked_fill(~explicit, -torch.inf) if explicit.dtype == torch.bool else bias + explicit
-    options = Options(
+    options = replace(
+        ticket.how,
         causal=causal,
         window=ticket.pattern.window,
         scale=kwargs.pop("scaling", None),
@@ -142,7 +142,6 @@ def attend(
         softcap=kwargs.pop("softcap", None) or None,
         sinks=kwargs.pop("s_aux", None),
         attn_mask=explicit if bias is None else bias,
-        kernel=ticket.kernel,
         rule=ticket.pattern.rule,
     )
     unknown = sorted(name for name, value in kwargs.items() if value is not None and name not in _NOT_FOR_ATTENTION)

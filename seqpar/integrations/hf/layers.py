@@ -55,7 +55,7 @@ def prepare(
 
     def convert(path: str, leaf: Any) -> Any:
         if isinstance(leaf, Ticket):
-            return Ticket(leaf.pattern, leaf.kernel, attend)
+            return Ticket(leaf.pattern, leaf.how, attend)
         return cut(path, leaf) if isinstance(leaf, Tensor) else leaf
 
     args, kwargs = rebuilt(args, kwargs, convert)

@@ -25,25 +25,25 @@ from seqpar.integrations.hf.loss import local_targets
 from seqpar.integrations.hf.probe import NO_INTERFACE, Plan, Probe, TrunkRunner
 from seqpar.integrations.hf.results import take_wanted
 from seqpar.integrations.hf.tokens import Tokens, spread
-from seqpar.kernels import Kernel
 from seqpar.memory.offloading import Offloader
 from seqpar.memory.settings import Settings
 from seqpar.memory.tiles import can_hold_the_loss, gather_as_one
 from seqpar.mesh import Mesh, for_heads
+from seqpar.parallel.options import Options
 from seqpar.randomness import draw_seed, seeded
 
 # While a model's own forward runs: its driver, and what to run when that forward reaches the trunk.
 _running: ContextVar[tuple["Driver", TrunkRunner] | None] = ContextVar("seqpar_running", default=None)
 
 
-def install(wrapper: nn.Module, mesh: Mesh, kernel: str | Kernel, memory: Settings) -> None:
+def install(wrapper: nn.Module, mesh: Mesh, how: Options, memory: Settings) -> None:
     """Take over the forward of the transformers model in `wrapper`, which may be that model, or PEFT around it."""
     model = _model_in(wrapper)
     driver = vars(model).get("_seqpar")
     if driver is None:
-        Driver(model, mesh, kernel, memory)
+        Driver(model, mesh, how, memory)
     else:
-        driver.configure(mesh, kernel, memory)
+        driver.configure(mesh, how, memory)
 
 
 def restore(wrapper: nn.Module) -> None:
@@ -70,7 +70,7 @@ def _model_in(wrapper: nn.Module) -> PreTrainedModel:
 class Driver:
     """Stands between a model's callers and its forward, and between that forward and the trunk's."""
 
-    def __init__(self, model: PreTrainedModel, mesh: Mesh, kernel: str | Kernel, memory: Settings) -> None:
+    def __init__(self, model: PreTrainedModel, mesh: Mesh, how: Options, memory: Settings) -> None:
         self.anatomy = Anatomy(model)
         implementation = self.anatomy.config._attn_implementation
         self.stock = "eager" if implementation in (NAME, None) else implementation
@@ -89,7 +89,7 @@ class Driver:
         for module, name, method in replaced:
             setattr(module, name, update_wrapper(partial(method), getattr(module, name), updated=()))
         try:
-            self.configure(mesh, kernel, memory)
+            self.configure(mesh, how, memory)
             # Weights that are absent or sharded are probed in the first forward pass instead.
             if not any(p.is_meta or isinstance(p, DTensor) or hasattr(p, "ds_id") for p in model.parameters()):
                 self.plan()
@@ -99,10 +99,10 @@ class Driver:
         self.anatomy.use_attention(NAME)
         vars(model)["_seqpar"] = self
 
-    def configure(self, mesh: Mesh, kernel: str | Kernel, memory: Settings) -> None:
+    def configure(self, mesh: Mesh, how: Options, memory: Settings) -> None:
         if memory.offload is not None:
             Offloader(memory.offload)  # refuses a folder that cannot be used
-        self.mesh, self.kernel, self.memory = mesh, kernel, memory
+        self.mesh, self.how, self.memory = mesh, how, memory
         self._plan: tuple[list[object], Plan] | None = None
         self._adopted: Plan | None = None
         if memory.tile_loss and (layer := self.anatomy.model.get_output_embeddings()) is not None:
@@ -245,7 +245,7 @@ class Driver:
         likely = batch.likely_starts(kwargs) if starts is None and mesh.ring_size > 1 else starts
         if self.memory.head_chunks is not None:
             mesh = replace(mesh, overlap=self.memory.head_chunks)
-        return Call(self.kernel, partial(spread, mesh=mesh, starts=None if shards else likely), starts)
+        return Call(self.how, partial(spread, mesh=mesh, starts=None if shards else likely), starts)
 
     def _run_trunk(self, call: Call, plan: Plan, kwargs: dict[str, Any]) -> Any:
         cut_inputs = plan.cut_inputs and trunk.can_cut_inputs(kwargs)

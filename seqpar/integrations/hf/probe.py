@@ -119,7 +119,7 @@ class Probe:
         return hidden[0], output
 
     def _trace(self, batch: dict[str, Any], *, rehearse: bool) -> Trace:
-        call, records = Call("tiled", partial(Tokens, mesh=self.mesh)), []
+        call, records = Call(Options(kernel="tiled"), partial(Tokens, mesh=self.mesh)), []
 
         def run_layer(index: int, layer: nn.Module, args: tuple, kwargs: dict) -> Any:
             tokens = call.spread_once(*hidden_of(args, kwargs).shape[-3:-1])
@@ -197,7 +197,7 @@ class Probe:
     def _rehearse_trunk(self, trace: Trace, training: bool, packs: bool) -> None:
         """Run all of the trunk but its layers on a shard: each layer must be handed its part of the recording."""
         shard, records = self._shard(trace.tokens, self.anatomy.model, training), iter(trace.layers)
-        call = Call("tiled", lambda batch, length: shard)
+        call = Call(Options(kernel="tiled"), lambda batch, length: shard)
 
         def run_layer(index: int, layer: nn.Module, args: tuple, kwargs: dict) -> Any:
             record, given = next(records), leaves((args, kwargs))

@@ -65,7 +65,7 @@ def run_staged(
 
         def convert(path: str, leaf: Any) -> Any:
             if isinstance(leaf, Ticket):
-                return Ticket(leaf.pattern, leaf.kernel, attend_for(leaf.attend))
+                return Ticket(leaf.pattern, leaf.how, attend_for(leaf.attend))
             return given.get(path, leaf)
 
         tile_args, tile_kwargs = rebuilt(*bare, convert)

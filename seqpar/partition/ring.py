@@ -1,0 +1,41 @@
+"""A ring's steps: at step t, each member sends the member t places on those of its keys that are seen there."""
+
+from typing import NamedTuple
+
+from seqpar.partition.division import Holdings
+from seqpar.partition.runs import common, count, places, portion
+from seqpar.partition.sight import Excerpt, Sight
+from seqpar.partition.transfer import Transfer
+
+
+class Step(NamedTuple):
+    queries: range  # among the member's: from the first that sees any of this step's keys to the last
+    excerpt: Excerpt  # those queries, and the keys
+    transfer: Transfer  # which brings the keys
+
+
+def ring_steps(sight: Sight, members: Holdings, rank: int, size: int) -> list[Step]:
+    """Those of `rank`, where a member is `size` ranks. Step 0 works on the member's own keys."""
+    member, ranks = rank // size, size * len(members.keys)
+    queries, keys = members.queries[member], members.keys[member]
+    steps = [Step(range(count(queries)), Excerpt(sight.batch, queries, keys), Transfer({}, {}, 0, 0))]
+    seen = sight.keys_of(queries)
+    for distance in range(size, ranks, size):
+        ahead, behind = (rank + distance) % ranks, (rank - distance) % ranks
+        sent = places(keys, sight.keys_of(members.queries[ahead // size]))
+        coming = common(members.keys[behind // size], seen)
+        seeing = places(queries, sight.queries_of(coming))
+        span = range(seeing[0].start, seeing[-1].stop) if seeing else range(0)
+        received = {behind: (range(count(coming)),)} if coming else {}
+        transfer = Transfer({ahead: sent} if sent else {}, received, count(keys), count(coming))
+        steps.append(Step(span, Excerpt(sight.batch, portion(queries, span), coming), transfer))
+    return steps
+
+
+def in_two(step: Step) -> list[Step]:
+    """The step for its earlier and for its later queries."""
+    middle = len(step.queries) // 2
+    return [
+        step._replace(queries=part, excerpt=step.excerpt._replace(queries=portion(step.excerpt.queries, part)))
+        for part in (step.queries[:middle], step.queries[middle:])
+    ]
