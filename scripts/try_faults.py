@@ -45,6 +45,9 @@ FAULTS = {
         "partition/sight.py", "band.farthest, q.stop", "band.farthest + 1, q.stop",
         "parallel/test_routes.py",
     ),
+    "a window one key too wide for flash-attn": (
+        "kernels/launches.py", "window - 1 if causal", "window if causal", "kernels/test_adapters.py",
+    ),
     "only the last tile's weight gradient": (
         "memory/tiles.py", "else total.add_(grad)", "else total.copy_(grad)", "memory/test_parts.py",
     ),

@@ -8,7 +8,7 @@ import torch
 
 import seqpar
 from seqpar.cli import main
-from seqpar.kernels import flash, varlen
+from seqpar.kernels import packages, varlen
 
 
 def test_the_deepspeed_engine_without_deepspeed(run_file, capsys, monkeypatch):
@@ -24,7 +24,8 @@ def test_a_flash_kernel_without_its_package(kernel, command):
     q, mesh = torch.ones(1, 1, 4, 8).bfloat16(), seqpar.init()
     with (
         mock.patch.object(varlen, "capability", return_value=9),
-        mock.patch.object(flash, "load", return_value=None),
+        mock.patch.object(packages, "load", packages.load.__wrapped__),
+        mock.patch.object(packages.metadata, "version", side_effect=packages.metadata.PackageNotFoundError),
         pytest.raises(seqpar.SeqparError, match=f"not installed .pip install .*{command}"),
     ):
         seqpar.attention(q, q, q, kernel=kernel, mesh=mesh)

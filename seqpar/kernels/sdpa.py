@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seqpar._torch import cpu_flash, cpu_flash_backward
+from seqpar.kernels import varlen
 from seqpar.kernels.protocol import Request, expand_heads, unit_stride
 from seqpar.kernels.tiling import InTiles, Place, Scores, TileMath
 from seqpar.partition.tiles import Band, Segment
@@ -34,6 +35,9 @@ class Sdpa(InTiles):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, request: Request) -> Tensor:
         if request.features() - {"dropout_p"}:
             return super().attend(q, k, v, request)
+        if varlen.lacks_bfloat16(q):  # for which torch would keep every score; its fused kernel takes float32
+            with torch.autocast(q.device.type, enabled=False):
+                return self.attend(q.float(), k.float(), v.float(), request).to(q.dtype)
         q, k, v = map(unit_stride, (q, k, v))
         causal, dropout_p = request.mask.causal, request.dropout_p
         if q.is_cuda and k.shape[1] != q.shape[1]:
