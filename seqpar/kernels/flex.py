@@ -1,48 +1,137 @@
 """FlexAttention: one compiled kernel for masks and score changes that the flash family cannot combine."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from einops import reduce
+from einops import rearrange
 from torch import Tensor
-from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
 from seqpar._torch import with_recompile_limit
-from seqpar.kernels.mask import Mask
-from seqpar.kernels.protocol import Request, needs_grad, unit_stride
-from seqpar.partition.spans import as_slice
+from seqpar.kernels import varlen
+from seqpar.kernels.blocks import Blocks, blocks_for
+from seqpar.kernels.partial import finite
+from seqpar.kernels.protocol import Gradients, Request, needs_grad, unit_stride
 
-BLOCK = 128
+_SERVED = "documents or padding", "window", "softcap", "alibi_slopes", "sinks", "a mask rule", "attn_mask"
 
 
 class Flex:
     name = "flex"
+    takes_excerpts = True
 
     def supports(self, q: Tensor, k: Tensor, v: Tensor, request: Request) -> bool | str:
-        if q.dtype == torch.float64 or min(q.shape[3], v.shape[3]) < 16:
-            return "it needs 16 or 32 bits, and head sizes from 16 up"
-        if q.device.type == "cpu" and (needs_grad(q, k, v) or request.sinks is not None):
-            return "on the CPU it has no backward pass and no sinks"
-        return request.beyond("documents or padding", "window", "softcap", "alibi_slopes", "sinks") or True
+        if q.dtype == torch.float64 or not all(16 <= x.shape[3] <= 512 for x in (q, v)):
+            return "it needs 16 or 32 bits, and head sizes from 16 to 512"
+        if varlen.lacks_bfloat16(q):
+            return "before Ampere it does not compile for bfloat16"
+        if _forward_only(q) and (needs_grad(q, k, v, request.bias) or request.sinks is not None or request.ring):
+            return "on the CPU it has no backward pass, no log-sum-exp and no sinks"
+        if not request.mask.segments:
+            return "every key is padding"
+        return request.beyond(*_SERVED, "the gradient of attn_mask") or True
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, request: Request) -> Tensor:
-        mask, softcap, slopes, sinks = request.mask, request.softcap, request.alibi_slopes, request.sinks
-        blocks, place = mask.memo(("flex", len(q), q.device), lambda: _block_mask(mask, len(q), q.device))
+        out, lse = _run(q, k, v, request, with_lse=request.sinks is not None)
+        if request.sinks is None:
+            return out
+        # Where a query sees no key, out is 0 already, and an lse of -inf could meet a sink of -inf.
+        return (out * torch.sigmoid(finite(lse) - request.sinks[:, None])[..., None]).to(out.dtype)
 
-        def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-            if softcap is not None:
-                score = torch.tanh(score / softcap) * softcap
-            return score if slopes is None else score - slopes[h] * (place[b, i] - j).abs()
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, request: Request) -> tuple[Tensor, Tensor]:
+        with torch.no_grad():
+            return _run(q, k, v, request, with_lse=True)
 
-        q, k, v = (unit_stride(x if needs_grad(x) else x.detach()) for x in (q, k, v))
-        options = {"score_mod": score_mod, "block_mask": blocks, "scale": request.scale, "enable_gqa": True}
-        if sinks is None:
-            return _compiled(q.device.type)(q, k, v, **options)
-        out, aux = _compiled(q.device.type)(q, k, v, return_aux=AuxRequest(lse=True), **options)
-        return (out * torch.sigmoid(aux.lse - sinks[:, None])[..., None]).to(out.dtype)
+    def backward(
+        self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, request: Request
+    ) -> Gradients:
+        """Flex's own backward pass cannot be given another out and lse, so its forward pass runs again.
+
+        The merged out is the sum of `part * exp(part_lse - lse)` over all the parts, which gives the gradients of both.
+        """
+        q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
+        bias = None if request.bias is None else request.bias.detach().requires_grad_("bias" in request.learned)
+        with torch.enable_grad():
+            part, part_lse = _run(q, k, v, replace(request, bias=bias), with_lse=True)
+        d_part = (d_out * (part_lse.detach() - lse).exp()[..., None]).to(part.dtype)
+        d_lse = (d_part * (part.detach().float() - out)).sum(-1)
+        learned = [bias] if bias is not None and bias.requires_grad else []
+        dq, dk, dv, *d_bias = torch.autograd.grad((part, part_lse), (q, k, v, *learned), (d_part, d_lse))
+        return Gradients(dq, dk, dv, None, *d_bias)
+
+
+def _forward_only(q: Tensor) -> bool:
+    return q.device.type == "cpu"
+
+
+def _run(q: Tensor, k: Tensor, v: Tensor, request: Request, *, with_lse: bool) -> tuple[Tensor, Any]:
+    batch, blocks = len(q), blocks_for(request.mask, len(q), q.device, wide=_forward_only(q))
+    q, k, v = (unit_stride(rearrange(_cut_loose(x), "b n s h -> (b s) n h")).transpose(0, 1)[None] for x in (q, k, v))
+    result = _compiled(q.device.type)(
+        q,
+        k,
+        v,
+        score_mod=_score_mod(request, blocks),
+        block_mask=blocks.mask,
+        scale=request.scale,
+        enable_gqa=True,
+        kernel_options=_kernel_options(q, v),
+        return_aux=AuxRequest(lse=True) if with_lse else None,
+    )
+
+    def by_row(x: Tensor) -> Tensor:
+        return rearrange(x, "1 n (b s) ... -> b n s ...", b=batch)
+
+    return (by_row(result[0]), by_row(result[1].lse)) if with_lse else (by_row(result), None)
+
+
+def _cut_loose(x: Tensor) -> Tensor:
+    """Flex looks at `requires_grad` even where gradients are off."""
+    return x if needs_grad(x) else x.detach()
+
+
+def _score_mod(request: Request, blocks: Blocks) -> Callable[..., Tensor]:
+    softcap = request.softcap
+    slopes = None if request.alibi_slopes is None else request.alibi_slopes.detach().float()
+    bias = None if request.bias is None else _cut_loose(request.bias)
+    place, key, row, q_position, k_position = blocks[1:]
+    by_row, by_head, by_query, by_key = (size > 1 for size in ((1,) * 4 if bias is None else bias.shape))
+
+    def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        if softcap is not None:
+            score = torch.tanh(score / softcap) * softcap
+        if slopes is not None:
+            score = score - slopes[h] * (place[i] - key[j]).abs()
+        if bias is None:
+            return score
+        # The batch is one row here, so b is 0: the index of a dim that broadcasts.
+        added = bias[
+            row[i] if by_row else b,
+            h if by_head else b,
+            q_position[i] if by_query else b,
+            k_position[j] if by_key else b,
+        ]
+        if bias.dtype == torch.bool:
+            return torch.where(added, score, -torch.inf)
+        # The lowest finite value stands for "hidden".
+        return torch.where(added > torch.finfo(bias.dtype).min, score + added.to(score.dtype), -torch.inf)
+
+    return score_mod
+
+
+def _kernel_options(q: Tensor, v: Tensor) -> dict[str, Any] | None:
+    if q.device.type == "cpu":
+        return None
+    # A short excerpt would go to the kernel for decoding, which no trial has seen.
+    options: dict[str, Any] = {"FORCE_USE_FLEX_ATTENTION": True}
+    if max(q.shape[3], v.shape[3]) > 256:
+        # Inductor's blocks take 256 KiB of shared memory at head size 512, and an H100 has 227. These take 96 at most.
+        options.update(fwd_BLOCK_M=64 // q.element_size(), fwd_BLOCK_N=16, num_stages=1, num_warps=4)
+        options.update({f"bwd_BLOCK_{name}": 16 for name in ("M1", "N1", "M2", "N2")})
+    return options
 
 
 @cache
@@ -52,34 +141,3 @@ def _compiled(device: str) -> Callable[..., Any]:
     compiled = torch.compile(flex_attention, fullgraph=True, dynamic=False if device == "cpu" else None)
     # Each mix of options, head count and dtype is a graph of its own.
     return with_recompile_limit(compiled, 256)
-
-
-def _block_mask(mask: Mask, batch: int, device: torch.device) -> tuple[BlockMask, Tensor]:
-    """The mask by blocks, found from each query's first and last key; and each query's place among the keys."""
-    shape = batch, mask.q_len + -mask.q_len % BLOCK
-    first, last, place = (torch.full(shape, value, dtype=torch.int32) for value in (mask.kv_len, -1, 0))
-    for segment in mask.segments:
-        at = segment.rows, as_slice(segment.q)
-        place[at] = torch.arange(segment.q.start, segment.q.stop) + segment.shift
-        first[at] = (place[at] - mask.band.farthest).clamp(min=segment.k.start)
-        last[at] = (place[at] - mask.band.nearest).clamp(max=segment.k.stop - 1)
-    first, last, place = (x.to(device) for x in (first, last, place))
-    real = F.pad(mask.real_keys(device).expand(batch, -1), (0, -mask.kv_len % BLOCK)).contiguous()
-
-    def mask_mod(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        return (j >= first[b, i]) & (j <= last[b, i]) & real[b, j]
-
-    def by_queries(x: Tensor, how: str) -> Tensor:
-        return reduce(x, "b (q block) -> b 1 q 1", how, block=BLOCK)
-
-    def by_keys(how: str) -> Tensor:
-        return reduce(real, "b (k block) -> b 1 1 k", how, block=BLOCK)
-
-    def listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
-        return chosen.sum(-1, dtype=torch.int32), chosen.byte().argsort(dim=-1, descending=True, stable=True).int()
-
-    starts = torch.arange(0, real.shape[1], BLOCK, device=device)
-    touched = (by_queries(first, "min") < starts + BLOCK) & (by_queries(last, "max") >= starts) & by_keys("any")
-    full = (by_queries(first, "max") <= starts) & (by_queries(last, "min") >= starts + BLOCK - 1) & by_keys("all")
-    lengths = mask.q_len, mask.kv_len
-    return BlockMask.from_kv_blocks(*listed(touched & ~full), *listed(full), BLOCK, mask_mod, lengths), place
