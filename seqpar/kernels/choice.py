@@ -1,5 +1,7 @@
 """Which kernel serves a request."""
 
+from collections.abc import Mapping
+
 from torch import Tensor
 
 from seqpar.errors import SeqparError
@@ -15,8 +17,10 @@ _BUILT_IN: tuple[Kernel, ...] = Flash4(), Flash3(), Flash2(), Sdpa(), Varlen(), 
 KERNELS = {kernel.name: kernel for kernel in _BUILT_IN}
 
 
-def choose(wanted: str | Kernel, q: Tensor, k: Tensor, v: Tensor, request: Request) -> tuple[Kernel, dict[str, str]]:
-    """The kernel to use, and why each faster one was passed over."""
+def choose(
+    wanted: str | Kernel, q: Tensor, k: Tensor, v: Tensor, request: Request, faults: Mapping[str, str] = {}
+) -> tuple[Kernel, dict[str, str]]:
+    """The kernel to use, and why each faster one was passed over. "auto" takes none that `faults` names."""
     if wanted != "auto":
         kernel = named(wanted)
         verdict = _verdict(kernel, q, k, v, request)
@@ -28,10 +32,12 @@ def choose(wanted: str | Kernel, q: Tensor, k: Tensor, v: Tensor, request: Reque
     for kernel in _BUILT_IN:
         if kernel.name == "flex" and not q.is_cuda:
             passed_over[kernel.name] = "off NVIDIA GPUs it takes longer to compile than it saves"
-        elif (verdict := _verdict(kernel, q, k, v, request)) is True:
-            break
-        else:
+        elif (verdict := _verdict(kernel, q, k, v, request)) is not True:
             passed_over[kernel.name] = str(verdict)
+        elif kernel.name in faults:
+            passed_over[kernel.name] = faults[kernel.name]
+        else:
+            break
     return kernel, passed_over
 
 

@@ -1,14 +1,19 @@
-"""The ranks of a group choosing one kernel."""
+"""The ranks of a group choosing one kernel, which each of them has seen work."""
 
 import warnings
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from seqpar._torch import in_fake_mode, is_fake
+from seqpar.agreement import Claim, agree, share
 from seqpar.errors import SeqparWarning
-from seqpar.kernels import Kernel, Request
-from seqpar.kernels.choice import choose
+from seqpar.kernels import Kernel, Request, varlen
+from seqpar.kernels.choice import KERNELS, choose
+from seqpar.kernels.trial import Case, fault_in
 
 
 class Choice(NamedTuple):
@@ -16,14 +21,92 @@ class Choice(NamedTuple):
     passed_over: dict[str, str]  # why not each faster one
 
 
+class _Question(NamedTuple):
+    """All that a built-in kernel's `supports` depends on, but the device."""
+
+    case: Case
+    has_holes: bool
+    has_keys: bool
+    drops_all: bool
+
+
+class _Findings(NamedTuple):
+    """What this process knows of the kernels, for one case and device."""
+
+    faults: dict[str, str]
+    sound: set[str]
+
+
+_findings: dict[tuple[Case, torch.device], _Findings] = {}
+# Apart from the findings, since a rank that has asked alone must still meet its group.
+_agreed: WeakKeyDictionary[ProcessGroup, dict[tuple[_Question, torch.device], Choice]] = WeakKeyDictionary()
+_warned: set[str] = set()
+
+
 def choose_together(
     wanted: str | Kernel, q: Tensor, k: Tensor, v: Tensor, request: Request, group: ProcessGroup | None
 ) -> Choice:
     """All ranks of `group` call this alike. With no group, this rank asks alone."""
-    return Choice(*choose(wanted, q, k, v, request))
+    on_host = q.device.type == "cpu" and not varlen.capability(q)
+    if wanted != "auto" or on_host or q.is_meta or is_fake(q) or in_fake_mode():
+        return Choice(*choose(wanted, q, k, v, request))
+    case, mask = Case.of(q, k, v, request), request.mask
+    question = _Question(case, varlen.has_holes(mask), bool(mask.segments), request.dropout_p == 1)
+    agreed = {} if group is None else _agreed.setdefault(group, {})
+    if (question, q.device) in agreed:
+        return agreed[question, q.device]
+    findings = _findings.setdefault((case, q.device), _Findings({}, set()))
+    known = set(findings.faults)
+    while True:
+        choice = Choice(*choose("auto", q, k, v, request, findings.faults))
+        if _is_sound(choice.kernel, case, q, findings) and _all_take(choice, case, group, findings):
+            break
+    agreed[question, q.device] = choice
+    for name in [name for name in findings.faults if name not in known]:
+        _warn_once(
+            f"The kernel {name!r} is passed over for {_describe(case)}: {findings.faults[name]}. Attention runs on "
+            f"{choice.kernel.name!r} instead. Install the same, recent release of its library on all ranks."
+        )
+    return choice
 
 
 def warn_if_slow(choice: Choice, q: Tensor) -> None:
+    """For the kernel that is about to run."""
     if choice.passed_over and choice.kernel.name == "tiled" and q.device.type != "cpu":
-        reasons = "; ".join(f"not {name}: {reason}" for name, reason in choice.passed_over.items())
-        warnings.warn(f"Attention runs on the slow kernel 'tiled' ({reasons}).", SeqparWarning, stacklevel=2)
+        reasons = "".join(f"\n  not {name}: {reason}" for name, reason in choice.passed_over.items())
+        _warn_once(f"Attention runs on 'tiled', a slow kernel in Python, since no other serves this call:{reasons}")
+
+
+def _is_sound(kernel: Kernel, case: Case, q: Tensor, findings: _Findings) -> bool:
+    ours = kernel.name == "tiled" or (kernel.name == "sdpa" and q.device.type == "cpu")
+    if ours or kernel.name in findings.sound:
+        return True
+    if fault := fault_in(kernel, case, q.device):
+        findings.faults[kernel.name] = f"in a small trial, {fault}"
+        return False
+    findings.sound.add(kernel.name)
+    return True
+
+
+def _all_take(choice: Choice, case: Case, group: ProcessGroup | None, findings: _Findings) -> bool:
+    """If they do not, the ranks with a faster one learn why the others have passed their kernel over."""
+    claim = Claim(case._asdict(), [list(KERNELS).index(choice.kernel.name)])
+    taken = [number for (number,) in agree(group, "the choice of a kernel", lambda: claim)]
+    if group is None or min(taken) == max(taken):
+        return True
+    last = taken.index(max(taken))
+    reasons, name = share(group, choice.passed_over)[last], choice.kernel.name
+    if name in reasons:
+        findings.faults[name] = f"on rank {torch.distributed.get_global_rank(group, last)}, {reasons[name]}"
+    return False
+
+
+def _describe(case: Case) -> str:
+    sizes = " and ".join(map(str, dict.fromkeys((case.size, case.value_size))))
+    return ", ".join([str(case.dtype), f"head size {sizes}", *["causal"] * case.causal, *case.features])
+
+
+def _warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, SeqparWarning, stacklevel=3)

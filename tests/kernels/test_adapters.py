@@ -1,151 +1,189 @@
-"""The adapters for GPU kernels, on the CPU, around stand-ins that take the same arguments and follow the same rules.
-
-The parameter lists are those of flash-attn 2.8.4, of its hopper folder and of flash-attn 4. Where a package is
-installed, they are checked against it. test_gpu_kernels.py runs the real kernels.
-"""
+"""The adapters of the flash family and of SDPA, on the CPU, around the stand-ins."""
 
 import inspect
+import sys
 from dataclasses import replace
-from itertools import pairwise
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
-from torch.nn.attention.varlen import varlen_attn
 
-from seqpar.kernels import flash, flex, varlen
+import seqpar
+from seqpar.kernels import Mask, Request, packages, varlen
 from seqpar.kernels.choice import KERNELS, choose
-from tests.kernels.local import PROBLEMS, assert_kernel_matches, request_for
-from tests.reference import dense_attention
+from seqpar.kernels.trial import Case, fault_in
+from seqpar.partition.sight import Excerpt
+from tests.kernels.local import PROBLEMS, InExcerpts, assert_kernel_matches, request_for
+from tests.kernels.stand_ins import EARLY_CUTE, PARAMETERS, VERSIONS, on_a_gpu, with_parameters
+from tests.parallel.compare import matches_reference
+from tests.pool import RINGS
 from tests.strategies import masked
 
-KEYWORDS = {
-    "flash2": {"dropout_p", "softmax_scale", "causal", "window_size", "softcap", "alibi_slopes"},
-    "flash3": {"softmax_scale", "causal", "window_size", "softcap"},
-    "flash4": {"softmax_scale", "causal", "window_size", "softcap", "learnable_sink"},
-}
-VARLEN_KEYWORDS = {"cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"}
+FAMILY = "flash2", "flash3", "flash4", "varlen"
 
 
-def end_aligned(
-    q,
-    k,
-    v,
-    unbounded,
-    softmax_scale,
-    window_size,
-    causal=False,
-    softcap=0.0,
-    alibi_slopes=None,
-    learnable_sink=None,
-    dropout_p=0,
-):
-    """Flash attention's rules on [B, S, N, H]: the last query stands at the last key, and both window ends count."""
-    assert q.dtype in (torch.float16, torch.bfloat16)
-    assert all(x.stride(-1) == 1 for x in (q, k, v))
-    assert all(side == unbounded or side >= 0 for side in window_size)
-    left, right = (1000 if side == unbounded else side for side in window_size)
-    distance = torch.arange(q.shape[1])[:, None] + k.shape[1] - q.shape[1] - torch.arange(k.shape[1])
-    bias = torch.zeros(distance.shape).masked_fill(
-        (distance > left) | (-distance > (0 if causal else right)), -torch.inf
+def within_reach(name, problem):
+    options = problem.options | {"softcap": None} if name == "varlen" else problem.options
+    options = options | {"scale": 0.3} if "scale" in options else options  # for heads of 32, not of 8
+    plain = {"dtype": torch.float16, "size": 32, "value_size": None, "mask": None, "learned": False}
+    return replace(problem, options=options, alibi=problem.alibi and name == "flash2", **plain)
+
+
+def verdict_on(name, size=64, value_size=None, kv_heads=2, **options):
+    q, k, v = (
+        torch.empty(1, n, 8, h).bfloat16() for n, h in ((2, size), (kv_heads, size), (kv_heads, value_size or size))
     )
-    if alibi_slopes is not None:
-        assert alibi_slopes.dtype == torch.float32
-        bias = bias - alibi_slopes[:, None, None] * distance.abs()
-    qkv = (x.transpose(1, 2).double() for x in (q, k, v))
-    return (
-        dense_attention(*qkv, scale=softmax_scale, softcap=softcap or None, sinks=learnable_sink, attn_mask=bias)
-        .transpose(1, 2)
-        .to(q.dtype)
-    )
+    return KERNELS[name].supports(q, k, v, request_for(8, **options))
 
 
-def by_document(q, k, v, unbounded, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options):
-    for x, edges, longest in ((q, cu_seqlens_q, max_seqlen_q), (k, cu_seqlens_k, max_seqlen_k)):
-        assert (edges.dtype, edges[-1], edges.diff().max()) == (torch.int32, len(x), longest)
-    spans = zip(pairwise(cu_seqlens_q), pairwise(cu_seqlens_k), strict=True)
-    return torch.cat(
-        [end_aligned(q[None, a:b], k[None, c:d], v[None, c:d], unbounded, **options)[0] for (a, b), (c, d) in spans]
-    )
+@pytest.mark.parametrize("name", FAMILY)
+@settings(max_examples=50)
+@given(problem=masked(), block=st.integers(0, 4))
+def test_whatever_an_adapter_accepts_is_exact(name, problem, block):
+    in_excerpts = 0 < block < (problem.kv_length or problem.length)
+    with on_a_gpu():
+        kernel = InExcerpts(KERNELS[name], block) if in_excerpts else KERNELS[name]
+        verdict = assert_kernel_matches(kernel, within_reach(name, problem))
+    assert verdict is True or verdict.startswith(("it measures ALiBi", "padding inside", "every key"))
 
 
-def package(name):
-    def function(compute, keywords):
-        def call(q, k, v, **options):
-            assert options.keys() <= keywords
-            out = compute(q, k, v, None if name == "flash4" else -1, **options)
-            return (out, None) if name == "flash4" else out
-
-        return call
-
-    dense, packed = function(end_aligned, KEYWORDS[name]), function(by_document, KEYWORDS[name] | VARLEN_KEYWORDS)
-    return SimpleNamespace(
-        flash_attn_func=dense, flash_attn_varlen_func=packed, _flash_attn_bwd=lambda learnable_sink: None
-    )
-
-
-def torch_varlen(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size, enable_gqa=False):
-    assert enable_gqa or q.shape[1] == k.shape[1]
-    return by_document(q, k, v, -1, cu_seq_q, cu_seq_k, max_q, max_k, softmax_scale=scale, window_size=window_size)
-
-
-def run(name, problem):
-    stand_in = mock.create_autospec(varlen_attn, side_effect=torch_varlen)  # checks the real signature
-    with (
-        mock.patch.object(varlen, "capability", lambda x: 9),
-        mock.patch("torch.nn.attention.varlen.varlen_attn", stand_in),
-        mock.patch.object(flash, "load", lambda module: package(name)),
-    ):
-        return assert_kernel_matches(KERNELS[name], problem)
-
-
-@pytest.mark.parametrize("name", [*KEYWORDS, "varlen"])
-@settings(max_examples=80)
-@given(problem=masked())
-def test_whatever_an_adapter_accepts_is_exact(name, problem):
-    verdict = run(name, replace(problem, dtype=torch.float16, value_size=None, mask=None, learned=False))
-    assert verdict is True or verdict.startswith(("it ", "padding inside", "every key"))
-
-
+@pytest.mark.parametrize("in_excerpts", [False, True])
 @pytest.mark.parametrize(
     ("name", "refused"),
     [
-        ("flash2", {"sinks", "narrow values"}),
-        ("flash3", {"sinks", "alibi"}),
-        ("flash4", {"alibi"}),
-        ("varlen", {"sinks", "alibi", "softcap", "narrow values"}),
+        ("flash2", {"narrow values"}),
+        ("flash3", {"alibi"}),
+        ("flash4", {"alibi", "narrow values"}),
+        ("varlen", {"alibi", "softcap", "narrow values"}),
     ],
 )
-def test_an_adapter_accepts_all_that_its_kernel_can_do(name, refused):
-    assert {key for key, problem in PROBLEMS.items() if run(name, problem) is not True} == refused | {"causal cross"}
+@pytest.mark.sample(2)
+def test_an_adapter_accepts_all_that_its_kernel_can_do(name, refused, in_excerpts):
+    kernel = InExcerpts(KERNELS[name]) if in_excerpts else KERNELS[name]
+    with on_a_gpu():
+        found = {key for key, problem in PROBLEMS.items() if assert_kernel_matches(kernel, problem) is not True}
+    assert found == refused | {"bool mask", "learned bias", *["alibi"] * in_excerpts}
 
 
-@pytest.mark.parametrize("name", KEYWORDS)
-def test_the_stand_ins_take_the_installed_packages_keywords(name):
-    real = flash.load(KERNELS[name].module) or pytest.skip(f"{name} is not installed")
-    assert KEYWORDS[name] <= inspect.signature(real.flash_attn_func).parameters.keys()
-    assert KEYWORDS[name] | VARLEN_KEYWORDS <= inspect.signature(real.flash_attn_varlen_func).parameters.keys()
+def _exact_on_ranks(mesh, name, problem):
+    with on_a_gpu():
+        matches_reference(mesh, problem, lambda *qkv, **options: seqpar.attention(*qkv, kernel=name, **options))
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("name", [name for name in PROBLEMS if name != "sinks"])
-def test_flex_gets_the_right_mask_and_scores(name):
-    def uncompiled(q, k, v, block_mask, **options):
-        """Uncompiled flex reads mask_mod alone, so the block lists are checked against it here."""
-        shape = len(q), 1, *(n + -n % flex.BLOCK for n in block_mask.seq_lengths)
-        visible = block_mask.mask_mod(*torch.meshgrid(*map(torch.arange, shape), indexing="ij"))
-        blocks = visible.unflatten(3, (-1, flex.BLOCK)).unflatten(2, (-1, flex.BLOCK))
-        assert (block_mask.to_dense().bool() >= blocks.any(5).any(3)).all()
-        assert torch.equal(block_mask.full_kv_num_blocks, blocks.all(5).all(3).sum(-1).int())
-        return flex.flex_attention(q, k, v, block_mask=block_mask, **options)
+@pytest.mark.parametrize("name", FAMILY)
+@settings(max_examples=25)
+@given(problem=masked(), ranks=st.sampled_from(RINGS), padded=st.integers(0, 3))
+@pytest.mark.sample(2)
+def test_a_ring_of_flash_calls_is_exact(pool, name, problem, ranks, padded):
+    keys = problem.kv_length or problem.length
+    padding = [[i >= min(padded, keys - 1) for i in range(keys)]] * problem.batch
+    # Outputs at padded places are compared too, which only cross attention and causal attention specify.
+    specified = problem.kv_length or problem.options["causal"]
+    problem = replace(within_reach(name, problem), padding=padding if specified else None, alibi=False)
+    pool.run(ranks, _exact_on_ranks, name, problem)
 
-    with mock.patch.object(flex, "_compiled", lambda device: uncompiled):
-        assert (
-            assert_kernel_matches(KERNELS["flex"], replace(PROBLEMS[name], dtype=torch.float32), backward=False) is True
-        )
+
+@pytest.mark.parametrize("ring", [False, True])
+@pytest.mark.parametrize("name", ["flash2", "varlen"])
+def test_both_passes_drop_the_same_weights(name, ring):
+    x = torch.empty(1, 2, 8, 128).bfloat16()
+    request = Request(Mask(8, 8, True, None, ((3, 5),), ((3, 5),)), 1.0, dropout_p=0.1, ring=ring)
+    with on_a_gpu():
+        assert KERNELS[name].supports(x, x, x, request) is True
+        assert fault_in(KERNELS[name], Case.of(x, x, x, request), x.device) is None
+
+
+def test_an_excerpts_dropout_follows_its_seed_and_leaves_the_generator_alone():
+    x = torch.randn(1, 2, 16, 32).bfloat16()
+    state = torch.get_rng_state()
+    with on_a_gpu():
+        a, b, c = (KERNELS["flash2"].forward(x, x, x, request_for(16, dropout_p=0.5, seed=n))[0] for n in (1, 1, 2))
+    assert (torch.equal(a, b), torch.equal(a, c)) == (True, False)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("size", range(8, 129, 8))
+def test_flash4_gets_only_the_head_sizes_at_which_its_gradients_are_right(size):
+    with on_a_gpu():
+        verdict = assert_kernel_matches(KERNELS["flash4"], replace(PROBLEMS["causal"], length=20, size=size))
+    assert (verdict is True) == (size in (24, 32, 56, 64, 88, 96, 120, 128))
+
+
+@pytest.mark.parametrize(("capability", "kv_heads", "served"), [(9, 1, False), (9, 2, True), (10, 1, True)])
+def test_flash4_on_hopper_gets_no_narrow_values_with_grouped_heads(capability, kv_heads, served):
+    with on_a_gpu(capability):
+        assert (verdict_on("flash4", 192, 128, kv_heads) is True) == served
+
+
+@pytest.mark.parametrize(
+    ("name", "distribution", "too_old", "recent"),
+    [
+        ("flash2", "flash-attn", "2.6.3", "2.7.4.post1+cu12torch2.6"),
+        ("flash3", "flash-attn-3", "3.0.0b1", "3.0.0"),
+        ("flash4", "flash-attn-4", "4.0.0b9", "4.0.0b27.dev3"),
+    ],
+)
+def test_each_version_has_a_floor(name, distribution, too_old, recent):
+    with on_a_gpu(versions={distribution: too_old}):
+        assert f"or later, and {too_old} is installed" in verdict_on(name)
+    with on_a_gpu(versions={distribution: recent}):
+        assert verdict_on(name) is True
+
+
+@pytest.mark.parametrize(
+    ("versions", "reason"), [({"flash-attn": "2.8.3"}, "not installed"), (VERSIONS, "overwritten")]
+)
+def test_the_early_cute_inside_flash_attn_2_is_not_taken_for_version_4(versions, reason):
+    with on_a_gpu(versions=versions):
+        sys.modules["flash_attn.cute.interface"].flash_attn_varlen_func = with_parameters(*EARLY_CUTE, None)
+        assert reason in verdict_on("flash4")
+        assert verdict_on("flash2") is True
+
+
+def test_a_package_that_does_not_import_is_passed_over_with_its_error():
+    with on_a_gpu(), mock.patch.object(packages.importlib, "import_module", side_effect=AttributeError("no ThrMma")):
+        assert verdict_on("flash4") == "flash-attn-4 4.0.0b26 does not import (AttributeError: no ThrMma)"
+
+
+@pytest.mark.parametrize("name", FAMILY[:3])
+def test_the_stand_ins_take_the_installed_packages_parameters(name):
+    package = KERNELS[name].package
+    if isinstance(real := packages.load(package), str):
+        pytest.skip(real)
+    for function, lists in PARAMETERS[package.module].items():
+        found = getattr(real, function)
+        assert set(" ".join(lists).split()) <= inspect.signature(getattr(found, "_init_fn", found)).parameters.keys()
+
+
+def test_torchs_flash_operators_take_these_arguments():
+    q, k = (torch.empty(1, heads, n, 64, dtype=torch.bfloat16, device="meta") for heads, n in ((4, 5), (2, 7)))
+    mask = Mask(9, 9, window=3).excerpted(Excerpt(1, (range(2, 7),), (range(4), range(5, 8))))
+    request = Request(mask, scale=0.125, ring=True)
+    out, lse = KERNELS["varlen"].forward(q, k, k, request)
+    grads = KERNELS["varlen"].backward(out, q, k, k, out, lse, request)
+    assert [x.shape for x in (out, lse, *grads[:3])] == [q.shape, q.shape[:3], q.shape, k.shape, k.shape]
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(7, torch.float32), (8, torch.bfloat16)])
+def test_sdpa_computes_bfloat16_in_float32_before_ampere(capability, dtype):
+    real, seen = torch.nn.functional.scaled_dot_product_attention, []
+
+    def spy(*args, **options):
+        seen.append((out := real(*args, **options)).dtype)
+        return out
+
+    x = torch.randn(1, 2, 8, 16).bfloat16()
+    with (
+        mock.patch.object(varlen, "capability", lambda x: capability),
+        mock.patch("torch.nn.functional.scaled_dot_product_attention", spy),
+    ):
+        assert assert_kernel_matches(KERNELS["sdpa"], PROBLEMS["causal"]) is True
+        with torch.autocast("cpu"):
+            assert KERNELS["sdpa"].attend(x, x, x, request_for(8)).dtype == torch.bfloat16
+    assert seen == [dtype, dtype]
 
 
 @pytest.mark.parametrize(
@@ -156,6 +194,13 @@ def test_flex_gets_the_right_mask_and_scores(name):
         (9, True, torch.bfloat16, {"dropout_p": 0.1}, "flash2"),
         (9, True, torch.float32, {}, "sdpa"),
         (9, False, torch.bfloat16, {"softcap": 3.0}, "flex"),
+        (9, True, torch.bfloat16, {"softcap": 3.0, "ring": True}, "flash4"),
+        (9, True, torch.bfloat16, {"dropout_p": 0.1, "ring": True}, "flash2"),
+        (9, False, torch.bfloat16, {"dropout_p": 0.1, "ring": True}, "varlen"),
+        (9, True, torch.bfloat16, {"alibi_slopes": torch.ones(2), "ring": True}, "flex"),
+        (9, True, torch.bfloat16, {"bias": torch.ones(1, 1, 8, 8, requires_grad=True), "ring": True}, "flex"),
+        (9, True, torch.float32, {"ring": True}, "flex"),
+        (7, False, torch.bfloat16, {"softcap": 3.0}, "tiled"),
         (9, True, torch.bfloat16, {"softcap": 3.0, "dropout_p": 0.1}, "tiled"),
         (9, True, torch.float64, {}, "tiled"),
     ],
@@ -163,8 +208,5 @@ def test_flex_gets_the_right_mask_and_scores(name):
 def test_auto_takes_the_fastest_kernel_that_serves(capability, installed, dtype, options, expected):
     with FakeTensorMode():
         x = torch.empty(1, 2, 8, 64, dtype=dtype, device="cuda")
-    with (
-        mock.patch.object(varlen, "capability", lambda x: capability),
-        mock.patch.object(flash, "load", lambda _: installed or None),
-    ):
+    with on_a_gpu(capability, VERSIONS if installed else {}):
         assert choose("auto", x, x, x, request_for(8, **options))[0].name == expected

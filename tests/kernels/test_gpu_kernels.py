@@ -1,11 +1,13 @@
 """Every kernel that this machine has, against the dense reference. Run with `pytest -m gpu`."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from seqpar.kernels import RingKernel
 from seqpar.kernels.choice import KERNELS
-from tests.kernels.local import PROBLEMS, InPieces, assert_kernel_matches, request_for
+from seqpar.kernels.trial import Case, fault_in
+from tests.kernels.local import PROBLEMS, InExcerpts, assert_kernel_matches, request_for
 
 pytestmark = pytest.mark.gpu
 
@@ -19,24 +21,32 @@ def test_outputs_and_gradients_in_bfloat16(name, problem):
         pytest.skip(verdict)
 
 
-@pytest.mark.parametrize("name", ["flash2", "sdpa", "tiled"])
-def test_backward_uses_the_forwards_dropout_mask(name):
-    q, k, upstream = torch.randn(3, 1, 2, 64, 64, dtype=torch.bfloat16, device="cuda")
-    v = torch.eye(64, dtype=q.dtype, device="cuda").repeat(1, 2, 1, 1).requires_grad_()
-    request = request_for(64, dropout_p=0.5)
-    if (verdict := KERNELS[name].supports(q, k, v, request)) is not True:
+@pytest.mark.parametrize("ring", [False, True])
+@pytest.mark.parametrize("name", ["flash2", "sdpa", "varlen", "tiled"])
+def test_backward_uses_the_forwards_dropout_mask(name, ring):
+    x = torch.empty(1, 2, 64, 64, dtype=torch.bfloat16, device="cuda")
+    request = request_for(64, dropout_p=0.5, ring=ring)
+    if (verdict := KERNELS[name].supports(x, x, x, request)) is not True:
         pytest.skip(verdict)
-    out = KERNELS[name].attend(q, k, v, request)
-    out.backward(upstream)
-    assert 0.4 < (out == 0).float().mean() < 0.6
-    torch.testing.assert_close(v.grad.float(), out.float().mT @ upstream.float(), rtol=0, atol=3e-2)
+    assert fault_in(KERNELS[name], Case.of(x, x, x, request), x.device) is None
 
 
-@pytest.mark.parametrize("problem", ["plain", "causal", "window", "softcap"])
+@pytest.mark.parametrize("size", [72, 96, 256, 512])
 @pytest.mark.parametrize("name", KERNELS)
-def test_the_pieces_of_a_ring_add_up(name, problem):
-    if not isinstance(KERNELS[name], RingKernel):
-        pytest.skip("it serves no ring")
-    verdict = assert_kernel_matches(InPieces(KERNELS[name]), PROBLEMS[problem], "cuda")
+def test_other_head_sizes(name, size):
+    verdict = assert_kernel_matches(KERNELS[name], replace(PROBLEMS["documents"], size=size), "cuda")
+    if verdict is not True:
+        pytest.skip(verdict)
+
+
+@pytest.mark.parametrize("kernel", [KERNELS["flex"], InExcerpts(KERNELS["flex"])], ids=["whole", "excerpts"])
+def test_flex_follows_a_mask_rule(kernel):
+    assert assert_kernel_matches(kernel, PROBLEMS["bool mask"], "cuda", as_rule=True) is True
+
+
+@pytest.mark.parametrize("problem", ["plain", "documents", "padding", "window", "softcap", "alibi", "learned bias"])
+@pytest.mark.parametrize("name", KERNELS)
+def test_the_excerpts_of_a_ring_add_up(name, problem):
+    verdict = assert_kernel_matches(InExcerpts(KERNELS[name]), PROBLEMS[problem], "cuda")
     if verdict is not True:
         pytest.skip(verdict)
