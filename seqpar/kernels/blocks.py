@@ -65,7 +65,7 @@ def _blocks(mask: Mask, reach: Reach, device: torch.device, wide: bool) -> Block
     rows, columns = len(first) // BLOCK, len(real) // BLOCK
     tables = [x.to(device) for x in (*_tables(by_query, rows, columns * wide), *_tables(by_key, columns, 0))]
     lengths = len(reach.queries), len(reach.keys)
-    block_mask = BlockMask(lengths, *tables, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=mask_mod)  # type: ignore[misc]
+    block_mask = BlockMask(lengths, *tables, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=mask_mod)  # type: ignore[misc, arg-type]
     positions = reach.queries // mask.q_len, reach.queries % mask.q_len, reach.keys % mask.kv_len
     return Blocks(block_mask, *map(on_device, (reach.place, reach.keys, *positions)))
 

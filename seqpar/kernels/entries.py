@@ -60,7 +60,7 @@ def _cover(start: int, first: np.ndarray, stop: np.ndarray, window: int) -> Iter
         return
     for a, b in pairwise((0, int(edges[len(steps) // 2]), len(first))):
         shared = range(first[b - 1], stop[a])
-        if shared:
+        if 4 * len(shared) >= stop[b - 1] - first[a]:  # a sliver is not worth another copy of the queries
             yield Entry(range(start + a, start + b), shared, False)
             yield from _cover(start + a, first[a:b], np.full(b - a, shared.start), window)
             yield from _cover(start + a, np.full(b - a, shared.stop), stop[a:b], window)

@@ -57,5 +57,5 @@ def test_a_staircase_of_128_stairs_is_one_launch_with_few_copies():
     excerpt = Excerpt(1, blocks(1, 2, 16, 4096), blocks(0, 2, 16, 4096))
     (launch,) = launches_for(Mask(4096, 4096, causal=True).excerpted(excerpt), 1, CPU).each
     # An entry for each stair would copy the keys 64 times.
-    assert launch.keys.edges[-1] <= 6 * 2048
+    assert launch.keys.edges[-1] <= 4 * 2048
     assert launch.queries.edges[-1] <= 4 * 2048
