@@ -10,7 +10,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.autograd.graph import Node
 from torch.distributed import ProcessGroup
-from torch.distributed.distributed_c10d import _resolve_process_group, _world
+from torch.distributed.distributed_c10d import _new_process_group_helper, _resolve_process_group, _world
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -44,27 +44,61 @@ def device_types(group: ProcessGroup) -> list[str]:
     return [device.type for device in group._device_types]
 
 
-def gloo_group_beside(group: ProcessGroup, timeout: timedelta) -> ProcessGroup:
-    """The same ranks over gloo. Only they call this, once.
+def _timeout_of(group: ProcessGroup) -> timedelta:
+    """How long `group` waits for a silent peer."""
+    backend = group._get_backend(group._device_types[0])
+    return getattr(getattr(backend, "options", None), "_timeout", torch.distributed.default_pg_timeout)
 
-    new_group names a group by a count of earlier ones. Called by members alone, it hangs where their counts differ
-    (torch 2.13), or makes the counts differ so that a later call hangs (2.14). This meets in the group's own store.
+
+def group_beside(
+    group: ProcessGroup,
+    purpose: str,
+    *,
+    backend: str | None = None,
+    ranks: list[int] | None = None,
+    timeout: timedelta | None = None,
+) -> ProcessGroup:
+    """Another communicator for the members of `group`, or for `ranks` of them, made once for each purpose.
+
+    Only its members call this, which new_group does not allow. That names a group by a count of earlier ones, so it
+    hangs where the members' counts differ (torch 2.13), or makes them differ so that a later call hangs (2.14). And in
+    a job started with device_id= it splits the world's communicator, for which NCCL needs every rank.
     """
-    store = torch.distributed.PrefixStore("seqpar", group.get_group_store())
-    beside, gloo = ProcessGroup(store, group.rank(), group.size()), ProcessGroup.BackendType.GLOO
-    backend = torch.distributed.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
-    beside._register_backend(torch.device("cpu"), gloo, backend)
-    beside._set_default_backend(gloo)
-    return beside
+    dist, world = torch.distributed, _world.default_pg
+    assert world is not None
+    ranks = ranks or dist.get_process_group_ranks(group)
+    name: Any = f"seqpar-{purpose}-{ranks[0]}-{group.group_name}"
+    for known, known_name in _world.pg_names.items():
+        if known_name == name:
+            return known
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        made, _ = _new_process_group_helper(
+            len(ranks),
+            ranks.index(dist.get_rank()),
+            ranks,
+            dist.Backend(backend or dist.get_backend(group)),
+            group.get_group_store(),
+            name,
+            timeout=timeout or _timeout_of(group),
+            device_id=device if backend is None and device and device.type in device_types(group) else None,
+            group_desc=f"seqpar_{purpose}",
+        )
+    finally:
+        world.bound_device_id = device
+    _world.pg_group_ranks[made] = {rank: place for place, rank in enumerate(ranks)}
+    return made
 
 
 def group_of_one() -> ProcessGroup:
-    """This rank alone. The count of groups stays as it is, since other ranks may not call this."""
-    count, _world.group_count = _world.group_count, -len(_world.pg_names)  # a name that no other group gets
-    try:
-        return torch.distributed.new_group([torch.distributed.get_rank()], use_local_synchronization=True)
-    finally:
-        _world.group_count = count
+    """This rank alone. Other ranks need not call this."""
+    assert _world.default_pg is not None
+    return group_beside(_world.default_pg, "alone", ranks=[torch.distributed.get_rank()])
+
+
+def is_alive(group: ProcessGroup) -> bool:
+    """Whether destroy_process_group has not ended `group`."""
+    return group in _world.pg_map
 
 
 def profiled(name: str) -> AbstractContextManager:

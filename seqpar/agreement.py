@@ -6,6 +6,7 @@ the caller, so even ranks that reach different calls get an answer, and the grou
 
 import atexit
 import hashlib
+import re
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,14 +20,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from seqpar._torch import device_types, gloo_group_beside
+from seqpar._torch import device_types, group_beside, is_alive
 from seqpar.errors import SeqparError, SeqparWarning
 
 _COUNTS = 6
 _PATIENCE = timedelta(seconds=120)
 _host_twins: WeakKeyDictionary[ProcessGroup, ProcessGroup] = WeakKeyDictionary()
-# This joins their threads, which abort the process if they free a tensor after Python has gone.
-atexit.register(_host_twins.clear)
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 @dataclass
@@ -51,7 +51,7 @@ def agree(group: ProcessGroup | None, what: str, describe: Callable[[], Claim]) 
         claim = describe()
     except SeqparError as error:
         claim, refusal = Claim(), error
-    facts = {"the call": what} | {name: str(value) for name, value in claim.facts.items()}
+    facts = {"the call": what} | {name: portable_text(value) for name, value in claim.facts.items()}
     digest = int.from_bytes(hashlib.blake2b(repr(sorted(facts.items())).encode(), digest_size=7).digest())
     rows = _gather_ints(group, what, [-1 if refusal else digest, *claim.counts])
     if all(row[0] == digest for row in rows):
@@ -70,6 +70,11 @@ def share(group: ProcessGroup, value: object) -> list:
     return values
 
 
+def portable_text(value: object) -> str:
+    """`str(value)` without the memory addresses of functions and objects, which differ between processes."""
+    return _ADDRESS.sub("", str(value))
+
+
 def fingerprint(x: Tensor) -> str:
     """A short text that differs, but for a 2^-32 chance, when shape, dtype or any value does."""
     data = x.detach().cpu().reshape(-1)
@@ -80,7 +85,15 @@ def fingerprint(x: Tensor) -> str:
 def add_host_twin(group: ProcessGroup, timeout: timedelta | None) -> None:
     """Give a device-only group a gloo twin, so that agreeing never waits for the device. Its members all call this."""
     if group.size() > 1 and "cpu" not in device_types(group) and group not in _host_twins:
-        _host_twins[group] = gloo_group_beside(group, timeout or dist.default_pg_timeout)
+        _host_twins[group] = group_beside(group, "host", backend="gloo", timeout=timeout or dist.default_pg_timeout)
+
+
+@atexit.register
+def _end_host_twins() -> None:
+    """This joins their threads, which abort the process if they free a tensor after Python has gone."""
+    for twin in filter(is_alive, _host_twins.values()):
+        dist.destroy_process_group(twin)
+    _host_twins.clear()
 
 
 @contextmanager

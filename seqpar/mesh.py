@@ -20,7 +20,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from seqpar.agreement import Claim, add_host_twin, agree
 from seqpar.errors import SeqparError
 from seqpar.handles import give_handle
-from seqpar.world import claim_device, device_type_of, ranks_per_node, start_world
+from seqpar.world import claim_device, device_type_of, own_group, ranks_per_node, set_apart, start_world
 
 T = TypeVar("T")
 # The number of head chunks whose exchange hides behind each other's attention; 1 or False for none.
@@ -32,6 +32,7 @@ class Mesh:
     """This rank's place in a job: the `sp` axis splits one batch's tokens, the `dp` axis holds different batches.
 
     Within `sp`, each `ulysses_size` consecutive ranks trade tokens for heads, and are one member of a ring.
+    Where `init` or the default group gave the ranks, `sp_group` is a communicator that no engine shares.
     """
 
     sp_size: int
@@ -82,7 +83,7 @@ class Mesh:
 
     @classmethod
     def _build(cls, device_mesh: DeviceMesh, sp_group: ProcessGroup, dp_group: ProcessGroup | None) -> Mesh:
-        device = torch.device(device_mesh.device_type)
+        device, sp_group = torch.device(device_mesh.device_type), own_group(sp_group, _registry.timeout)
         if device.type != "cpu":
             device = torch.device(device.type, torch.accelerator.current_device_index())
             # NCCL lets a batch of sends leave ranks out only after the group has run a collective with all of them.
@@ -277,10 +278,12 @@ def _built(key: object, build: Callable[[], T]) -> T:
 
 def _grid(dp: int, sp: int, device_type: str) -> Mesh:
     device_mesh = init_device_mesh(device_type, (dp, sp), mesh_dim_names=("dp", "sp"))
+    set_apart(device_mesh.get_group("sp"), _registry.timeout)  # FSDP2 on this mesh shards over that axis
+    mesh = Mesh.from_device_mesh(device_mesh)
     if _registry.timeout is not None:
-        for group in device_mesh.get_all_groups():
+        for group in (*device_mesh.get_all_groups(), mesh.sp_group):
             group.set_timeout(_registry.timeout)
-    return Mesh.from_device_mesh(device_mesh)
+    return mesh
 
 
 def _consecutive(size: int) -> ProcessGroup:

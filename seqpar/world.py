@@ -1,18 +1,23 @@
-"""The job as a whole: a launcher's environment, each rank's device, and the default process group."""
+"""The job as a whole: a launcher's environment, each rank's device, the default process group and ours beside it."""
 
 import math
 import os
 import socket
 from datetime import timedelta
 from itertools import groupby
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from seqpar._torch import device_types
+from seqpar._torch import device_types, group_beside
 from seqpar.agreement import peers_alive, share
 from seqpar.errors import SeqparError
+
+# The backends whose members can form a group with no help from other ranks.
+_SEPARABLE = {"gloo", "nccl", "xccl"}
+_own_groups: WeakKeyDictionary[ProcessGroup, ProcessGroup] = WeakKeyDictionary()
 
 
 def start_world(device_type: str | None, timeout: timedelta | None) -> None:
@@ -40,6 +45,24 @@ def ranks_per_node(world: ProcessGroup) -> int:
     # Containers on different machines may have one host name, so the launcher's numbering of nodes counts too.
     node = socket.gethostname(), os.environ.get("GROUP_RANK") or os.environ.get("CROSS_RANK")
     return math.gcd(*(len(list(ranks)) for _, ranks in groupby(share(world, node))))
+
+
+def set_apart(group: ProcessGroup, timeout: timedelta | None) -> None:
+    """Give seqpar a communicator of its own for the ranks of `group`. They all call this.
+
+    A communicator runs its calls in order, so on a shared one an exchange that a layer is waiting for would queue
+    behind the gradients and prefetched weights of DDP, FSDP2 or ZeRO.
+    """
+    backends = {entry.rpartition(":")[2] for entry in dist.get_backend_config(group).split(",")}
+    if group.size() > 1 and backends <= _SEPARABLE:
+        _own_groups[group] = group_beside(group, "sp", timeout=timeout)
+
+
+def own_group(group: ProcessGroup, timeout: timedelta | None) -> ProcessGroup:
+    """The group on which seqpar sends, given the user's. Every engine uses the default group, so seqpar never does."""
+    if group is dist.group.WORLD:
+        set_apart(group, timeout)
+    return _own_groups.get(group, group)
 
 
 def device_type_of(group: ProcessGroup) -> str:

@@ -1,5 +1,7 @@
 import subprocess
 import sys
+from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +10,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import seqpar
 from seqpar import SeqparError
-from seqpar.agreement import Claim, add_host_twin, agree
+from seqpar._torch import group_of_one
+from seqpar.agreement import Claim, add_host_twin, agree, share
 
 
 def _grid(_):
@@ -86,6 +89,80 @@ def _device_only(_):
 
 def test_members_of_a_device_only_group_agree_on_the_host_and_later_groups_still_form(pool):
     pool.run(4, _device_only)
+
+
+def _own_queue(_, made_by):
+    world = dist.group.WORLD
+    mesh = {
+        "init": seqpar.init,
+        "init with two groups": lambda: seqpar.init(sp=2),
+        "from_group": lambda: seqpar.Mesh.from_group(world),
+        "from_device_mesh": lambda: seqpar.Mesh.from_device_mesh(init_device_mesh("cpu", (4,))),
+    }[made_by]()
+    engines = mesh.device_mesh.get_group(mesh.device_mesh.ndim - 1)
+    assert mesh.sp_group is mesh.ulysses_group
+    assert mesh.sp_group not in (world, engines)
+    assert dist.get_process_group_ranks(mesh.sp_group) == dist.get_process_group_ranks(engines)
+    # An engine's call that half of the ranks have yet to join holds up nothing of ours.
+    gradients, layout = torch.ones(3), seqpar.Layout(8, mesh=mesh)
+    early = dist.all_reduce(gradients, group=engines, async_op=True) if dist.get_rank() % 2 else None
+    assert layout.gather(layout.positions, 0).tolist() == list(range(8))
+    (early or dist.all_reduce(gradients, group=engines, async_op=True)).wait()
+    assert gradients.tolist() == [mesh.sp_size] * 3
+    # Every name for these ranks is still one mesh to a layout.
+    x = torch.ones(1, 4, layout.local_len, 2)
+    for given in (mesh.device_mesh, engines, mesh.sp_group):
+        torch.testing.assert_close(seqpar.attention(x, x, x, layout, mesh=given), x)
+    dist.barrier(dist.new_group())
+
+
+@pytest.mark.parametrize("made_by", ["init", "init with two groups", "from_group", "from_device_mesh"])
+def test_exchanges_do_not_share_a_communicator_with_an_engine(pool, made_by):
+    pool.run(4, _own_queue, made_by)
+
+
+def _alone(_):
+    world, device = dist.group.WORLD, torch.device("cuda", 0)
+    dist.destroy_process_group(group_of_one())  # an earlier check may have made it
+    splits = AssertionError("splitting the world's communicator needs every rank")
+    world.bound_device_id = device  # as init_process_group(device_id=...) leaves it
+    try:
+        with mock.patch.object(dist.distributed_c10d, "_get_split_source", side_effect=splits):
+            alone = group_of_one()
+        assert world.bound_device_id == alone.bound_device_id == device
+    finally:
+        world.bound_device_id = None
+    assert dist.get_process_group_ranks(alone) == [dist.get_rank()]
+    assert group_of_one() is alone
+    dist.destroy_process_group(alone)
+
+
+def test_one_rank_forms_a_group_alone_in_a_job_that_is_bound_to_devices(pool):
+    pool.run(1, _alone)
+
+
+def _silent_peer(_):
+    group = dist.new_group([1, 2], backend="cuda:gloo")
+    dist.barrier()
+    if dist.get_rank() in (1, 2):
+        add_host_twin(group, timedelta(seconds=2))
+    if dist.get_rank() == 1:
+        with pytest.raises(SeqparError, match="Lost contact with another rank"):
+            share(group, "anything")
+    dist.barrier()
+
+
+def test_a_silent_peer_of_a_device_only_group_is_reported_as_such(pool):
+    pool.run(4, _silent_peer)
+
+
+def _addresses(mesh):
+    functions = [lambda: None for _ in range(2)]
+    return agree(mesh.sp_group, "a call", lambda: Claim({"function": functions[mesh.sp_rank]}, [mesh.sp_rank]))
+
+
+def test_ranks_do_not_disagree_over_where_a_function_lies_in_memory(pool):
+    assert pool.run(2, _addresses) == [[[0], [1]]] * 2
 
 
 def test_one_process_needs_no_launcher_and_no_heavy_import():
