@@ -18,6 +18,7 @@ from seqpar._torch import base_of, is_fake, version_of
 from seqpar.errors import SeqparError
 
 SMALLEST_BYTES = 1 << 18
+_SMALLEST_BLOCK_BYTES = 1 << 16
 
 
 def offload(to: str | os.PathLike = "host") -> AbstractContextManager:
@@ -99,52 +100,73 @@ def _side_stream(device: torch.device) -> torch.Stream:
     return torch.Stream(device)
 
 
-class _OnHost(_Parked):
-    """Copies run on a side stream. Device memory belongs to the main one, which waits for a copy before reusing it."""
+def _block_lengths(x: Tensor) -> list[int]:
+    """Lengths of host buffers that together hold `x`. Pinned memory comes in powers of two, so each is one."""
+    unit = _SMALLEST_BLOCK_BYTES // x.element_size()
+    units = -(-x.numel() // unit)
+    return [unit << bit for bit in reversed(range(units.bit_length())) if units >> bit & 1]
 
+
+class _Copy:
+    """A copy between the device tensor `x` and host `blocks`, on a side stream.
+
+    It holds `x` until the main stream has been told to wait for it, by `join` or because this object is dropped. The
+    allocator may then reuse the memory at once, where after record_stream it would wait for the host to see the end.
+    """
+
+    def __init__(self, x: Tensor, blocks: list[Tensor], *, to_host: bool) -> None:
+        main, side = torch.accelerator.current_stream(x.device), _side_stream(x.device)
+        side.wait_stream(main)
+        with side:
+            for part, block in zip(x.view(-1).split([len(block) for block in blocks]), blocks, strict=True):
+                target, source = (block, part) if to_host else (part, block)
+                target.copy_(source, non_blocking=True)
+        self.done = side.record_event()
+        self.join = weakref.finalize(self, _wait_holding, main, self.done, x)
+        self.join.atexit = False
+
+
+def _wait_holding(stream: torch.Stream, event: torch.Event, _: Tensor) -> None:
+    stream.wait_event(event)
+
+
+class _OnHost(_Parked):
     def leave(self, x: Tensor) -> None:
-        self._host = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True)
-        self._leaving: tuple[Tensor, torch.Event] | None = x, self._copy(self._host, x)
+        self._shape, self._blocks, left = x.shape, [], x.numel()
+        for length in _block_lengths(x):
+            self._blocks.append(torch.empty(length, dtype=x.dtype, device="cpu", pin_memory=True)[:left])
+            left -= length
+        self._leaving = _Copy(x, self._blocks, to_host=True)
 
     def settle(self) -> None:
-        if self._leaving is not None:
-            torch.accelerator.current_stream(self.device).wait_event(self._leaving[1])
-            self._leaving = None
+        self._leaving.join()
 
     def come_back(self) -> Callable[[], Tensor]:
         self.settle()
-        x, device = torch.empty(self._host.shape, dtype=self.dtype, device=self.device), self.device
-        done = self._copy(x, self._host)
-        x.record_stream(_side_stream(device))  # a prefetched tensor may be dropped unread
+        x = torch.empty(self._shape, dtype=self.dtype, device=self.device)
+        arriving = _Copy(x, self._blocks, to_host=False)
 
         def wait() -> Tensor:
-            torch.accelerator.current_stream(device).wait_event(done)
+            # The reader may be on another stream than the node that fetched ahead.
+            torch.accelerator.current_stream(x.device).wait_event(arriving.done)
             return x
 
         return wait
-
-    def _copy(self, target: Tensor, source: Tensor) -> torch.Event:
-        side = _side_stream(self.device)
-        side.wait_stream(torch.accelerator.current_stream(self.device))
-        with side:
-            target.copy_(source, non_blocking=True)
-        if source.device == self.device:
-            source.record_stream(side)  # so may one that is still leaving
-        return side.record_event()
 
 
 class _Planned(_Parked):
     """Holds memory when `_OnHost` would. In a plan, the meta device stands for the host."""
 
     def leave(self, x: Tensor) -> None:
-        self._host, self._leaving = x.new_empty(x.shape, device="meta"), [x]
+        self._shape, self._leaving = x.shape, [x]
+        self._blocks = [x.new_empty(length, device="meta") for length in _block_lengths(x)]
 
     def settle(self) -> None:
         self._leaving.clear()
 
     def come_back(self) -> Callable[[], Tensor]:
         self.settle()
-        x = self._host.new_empty(self._host.shape, device=self.device)
+        x = self._blocks[0].new_empty(self._shape, device=self.device)
         return lambda: x
 
 

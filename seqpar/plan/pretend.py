@@ -54,7 +54,9 @@ class Ledger(TorchDispatchMode):
 
     def held(self, *, on_host: bool = False) -> int:
         # Sizes are read anew each time, because FSDP2 frees weights by resizing their storage.
-        return sum(map(UntypedStorage.nbytes, self._live[on_host]))
+        sizes = map(UntypedStorage.nbytes, self._live[on_host])
+        # The allocator of pinned memory rounds each block up to a power of two.
+        return sum(1 << (size - 1).bit_length() for size in sizes if size) if on_host else sum(sizes)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}

@@ -8,6 +8,7 @@ from transformers import GPT2Config, LlamaConfig, MistralConfig
 
 import seqpar
 from seqpar.cli import main
+from seqpar.memory.offloading import Offloader
 from seqpar.plan import advice, runs
 from seqpar.plan.cluster import Choice, Cluster
 from seqpar.plan.pretend import Ledger, fake_job
@@ -78,6 +79,17 @@ def test_a_window_is_planned_on_its_own_route(tmp_path):
     assert (auto.routes, ulysses.routes) == (("halo",), ("ulysses",))
     layers, head_bytes = 2, 2 * 32 * 4
     assert ulysses.sent - auto.sent == layers * head_bytes * (2048 * 2 - 63)
+
+
+def test_host_memory_is_counted_as_the_pinned_allocator_hands_it_out():
+    with Ledger() as ledger:
+        x = torch.empty(1025, 1024, device="cpu")
+        block = x.new_empty(x.shape, device="meta")
+        assert ledger.held(on_host=True) == 8 << 20
+        del block
+        parked = Offloader("host").pack(x)
+        assert ledger.held(on_host=True) == (4 << 20) + (1 << 16)
+        del parked
 
 
 def test_the_longest_sequence_fills_the_memory_and_becomes_a_run(plan, tmp_path):
