@@ -20,7 +20,7 @@ from deepspeed.utils.tensor_fragment import fragment_address
 from torch import Tensor, nn
 
 from seqpar.errors import SeqparError
-from seqpar.integrations.deepspeed_start import start_deepspeed
+from seqpar.integrations.deepspeed_start import require_same_accelerator, start_deepspeed
 from seqpar.mesh import Mesh
 from seqpar.train import files
 from seqpar.train.config import Config
@@ -69,6 +69,7 @@ class Zero(Engine):
             f"parallel.engine=deepspeed, parallel.zero_stage={self.stage} and train.dtype={config.train.dtype} on "
             f"{dist.get_world_size()} rank(s)"
         )
+        require_same_accelerator(mesh)
         start_deepspeed(mesh)
         try:
             DeepSpeedConfig(self.settings)
