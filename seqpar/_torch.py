@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
@@ -16,6 +16,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode", "pytree"]
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 could_nest = torch._nested_tensor_from_mask_left_aligned
 cpu_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -182,6 +184,11 @@ def next_node_number() -> int:
 
 def node_number(node: Node) -> int:
     return node._sequence_nr()
+
+
+def uncompiled(function: F) -> F:
+    """torch.compiler.disable, which here imports the compiler at the first call and not with seqpar."""
+    return cast(F, torch._disable_dynamo(function))
 
 
 def with_recompile_limit(compiled: Callable[..., Any], limit: int) -> Callable[..., Any]:

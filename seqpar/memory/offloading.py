@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from seqpar._torch import base_of, is_fake, version_of
+from seqpar._torch import base_of, is_fake, uncompiled, version_of
 from seqpar.errors import SeqparError
 
 SMALLEST_BYTES = 1 << 18
@@ -41,6 +41,7 @@ class Offloader:
         # Several nodes may save one tensor.
         self._parked: weakref.WeakValueDictionary[object, _Parked] = weakref.WeakValueDictionary()
 
+    @uncompiled
     def pack(self, x: Tensor) -> "Tensor | _Parked":
         at_home = self.folder is None and x.device.type == "cpu"
         movable = is_fake(x) or (type(x) is Tensor and x.layout == torch.strided and not at_home)
@@ -57,6 +58,7 @@ class Offloader:
             parked.before, self._last, self._parked[key] = self._last, weakref.ref(parked), parked
         return parked
 
+    @uncompiled
     def unpack(self, saved: "Tensor | _Parked") -> Tensor:
         if isinstance(saved, Tensor):
             return saved

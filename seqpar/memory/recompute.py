@@ -9,7 +9,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from seqpar._torch import saved_tensor_hooks
+from seqpar._torch import saved_tensor_hooks, uncompiled
 from seqpar.parallel.ulysses import Attend, detour
 from seqpar.randomness import draw_seed, seeded
 
@@ -23,8 +23,13 @@ def checkpoint(function: Callable[..., T], /, *args: Any, keep_attention: bool =
     """
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
-    options: dict[str, Any] = {"context_fn": _KeptAttention().contexts} if keep_attention else {}
-    return torch.utils.checkpoint.checkpoint(lambda *xs: function(*xs, **kwargs), *args, use_reentrant=False, **options)
+    run = _keeping_attention if keep_attention else torch.utils.checkpoint.checkpoint
+    return run(lambda *xs: function(*xs, **kwargs), *args, use_reentrant=False)
+
+
+@uncompiled
+def _keeping_attention(function: Callable[..., T], *args: Any, **options: Any) -> T:
+    return torch.utils.checkpoint.checkpoint(function, *args, context_fn=_KeptAttention().contexts, **options)
 
 
 class _KeptAttention:

@@ -1,6 +1,7 @@
 """Per-token work a tile of tokens at a time, recomputed tile by tile in backward.
 
 Parameters are inputs of one autograd node, so DDP, FSDP2 and ZeRO see each gradient once, whatever the number of tiles.
+The loop over tiles stays out of a caller's compiled graph, which would unroll it anew for each length.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from seqpar._torch import hook_tables, is_fake
+from seqpar._torch import hook_tables, is_fake, uncompiled
 from seqpar.autograd_walk import nodes_behind
 from seqpar.errors import SeqparError
 from seqpar.kernels.partial import wide
@@ -56,6 +57,7 @@ def gather_as_one(module: nn.Module) -> None:
         vars(module)["_z3_leaf"] = True  # what deepspeed.utils.set_z3_leaf_module does
 
 
+@uncompiled
 def in_tiles(
     fn: PerTile,
     xs: Sequence[Tensor],
@@ -100,6 +102,7 @@ def tile(module: M, tokens: int | None = None, *, dim: int = -2) -> M:
     return module
 
 
+@uncompiled
 def cross_entropy(
     head: nn.Module,
     hidden: Tensor,
@@ -166,6 +169,7 @@ def _refuse_hooks(module: nn.Module) -> None:
         )
 
 
+@uncompiled
 def _tiled_forward(
     module: nn.Module,
     forward: Callable[..., Any],
@@ -233,6 +237,7 @@ class _InTiles(torch.autograd.Function):
         return tuple(ys)
 
     @staticmethod
+    @uncompiled
     @once_differentiable
     def backward(ctx: Any, *d_ys: Tensor) -> tuple[Tensor | None, ...]:
         work, xs, parameters = ctx.work, ctx.keeper.saved_tensors, ctx.parameters
