@@ -1,12 +1,14 @@
 """The private torch names that custom ops and graph capture need, apart because most of them are slow to import."""
 
 import operator
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
+from torch.fx import traceback as fx_traceback
 
 
 def keep_in_order(op: Any) -> None:
@@ -91,6 +93,49 @@ def schema(op: Any) -> Any:
 def function_behind(node: object) -> type | None:
     """The autograd.Function that made an autograd node, if one did."""
     return getattr(node, "_forward_cls", None)
+
+
+def is_checkpoints(hooks: Any) -> bool:
+    """Whether a pair of saved-tensor hooks belongs to a checkpoint with use_reentrant=False."""
+    return hooks is not None and getattr(hooks[0], "__qualname__", "").startswith("_checkpoint_hook.")
+
+
+@contextmanager
+def reentrant_checkpoints_through(run: Callable[..., Any]) -> Iterator[None]:
+    """In this thread, a checkpoint with use_reentrant=True becomes `run(function, *args)`."""
+    from torch.utils.checkpoint import CheckpointFunction
+
+    theirs, thread = CheckpointFunction.apply, threading.get_ident()
+
+    def apply(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        return run(function, *args) if threading.get_ident() == thread else theirs(function, preserve_rng_state, *args)
+
+    own = vars(CheckpointFunction).get("apply")
+    CheckpointFunction.apply = staticmethod(apply)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        del CheckpointFunction.apply
+        if own is not None:
+            CheckpointFunction.apply = own  # type: ignore[method-assign]
+
+
+@contextmanager
+def node_meta_restored() -> Iterator[None]:
+    """A selective checkpoint under a trace leaves marks for all later nodes, on which the next compilation fails."""
+    before = dict(fx_traceback.current_meta)
+    try:
+        yield
+    finally:
+        fx_traceback.current_meta.clear()
+        fx_traceback.current_meta.update(before)
+
+
+def compiler_behind(backend: str | Callable[..., Any]) -> Callable[..., Any]:
+    """The function that torch.compile calls for `backend`."""
+    from torch._dynamo import lookup_backend
+
+    return lookup_backend(backend)
 
 
 def in_function_forward() -> bool:

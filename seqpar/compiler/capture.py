@@ -16,11 +16,19 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from seqpar._torch import is_fake, pytree
-from seqpar._tracing import assumptions, decompositions, function_behind, schema, symbolic_length
+from seqpar._tracing import (
+    assumptions,
+    decompositions,
+    function_behind,
+    node_meta_restored,
+    reentrant_checkpoints_through,
+    schema,
+    symbolic_length,
+)
 from seqpar.autograd_walk import nodes_behind
-from seqpar.compiler.nodes import argument, mutates, operands, source_of
+from seqpar.compiler.nodes import argument, checkpoint_of, mutates, operands, source_of
 from seqpar.compiler.state import standing_in
-from seqpar.compiler.watch import UNKNOWN_LINE, Watch, label_new_nodes, users_line
+from seqpar.compiler.watch import UNKNOWN_LINE, Watch, as_non_reentrant, label_new_nodes, users_line
 from seqpar.errors import SeqparError, SeqparWarning
 from seqpar.mesh import Mesh
 
@@ -62,7 +70,7 @@ def capture(
 
     def _traced_forward(*tensors: Tensor) -> list:
         label_new_nodes("the inputs")
-        with standing_in(model, state, tensors[: len(state)]), watch:
+        with standing_in(model, state, tensors[: len(state)]), reentrant_checkpoints_through(as_non_reentrant), watch:
             leaves, spec = pytree.tree_flatten(forward(tensors[len(state) :]))
         specs.append(spec)
         _check_outputs(leaves, watch)
@@ -73,7 +81,8 @@ def capture(
         with mode:
             fakes = [fake(x, ()) for x in state] + [fake(x, dims) for x, dims in zip(inputs, token_dims, strict=True)]
         table = decompositions([getattr(aten, name) for name in _SPELLED_OUT])
-        module = make_fx(_traced_forward, table, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
+        with node_meta_restored():
+            module = make_fx(_traced_forward, table, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
         if random.getstate() != python_random:
             raise SeqparError("it draws from Python's random module, and a graph would repeat that draw for ever")
         _check_length_is_free(length, assumptions(mode), watch)
@@ -86,10 +95,10 @@ def capture(
         ) from error
     finally:
         torch.clear_autocast_cache()
-    if watch.under_checkpoint:
+    if watch.has_other_hooks:
         warnings.warn(
-            f"The activation checkpoints in {type(model).__name__} have no effect under auto_parallelize: the compiler "
-            "decides what to recompute.",
+            f"The saved-tensor hooks that {type(model).__name__} sets have no effect under auto_parallelize, and what "
+            "runs under them is not recomputed. Put them, or an offload, around the call of the model.",
             SeqparWarning,
             stacklevel=2,
         )
@@ -137,7 +146,7 @@ def _check_length_is_free(length: torch.SymInt, assumed: list[tuple[Any, str]], 
 class _Replay(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         result = super().run_node(node)
-        label_new_nodes(source_of(node))
+        label_new_nodes(source_of(node), checkpoint_of(node))
         return result
 
 

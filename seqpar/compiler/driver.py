@@ -14,7 +14,8 @@ from seqpar._torch import pytree
 from seqpar.agreement import Claim, agree, fingerprint
 from seqpar.compiler import state
 from seqpar.compiler.capture import capture
-from seqpar.compiler.program import Backend, Program
+from seqpar.compiler.checkpoints import Backend
+from seqpar.compiler.program import Program
 from seqpar.errors import SeqparError
 from seqpar.mesh import Mesh
 from seqpar.randomness import draw_seed, seeded

@@ -85,3 +85,8 @@ def is_random(node: Node) -> bool:
 
 def source_of(node: Node) -> str:
     return node.meta.get("source", "the end of forward")
+
+
+def checkpoint_of(node: Node) -> int | None:
+    """The number of the model's activation checkpoint that a node is in."""
+    return node.meta.get("checkpoint")

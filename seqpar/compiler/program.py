@@ -1,7 +1,7 @@
 """The steps in order, and the running of their result."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from seqpar._torch import pytree
+from seqpar.agreement import portable_text
 from seqpar.compiler import runtime
 from seqpar.compiler.capture import Captured
+from seqpar.compiler.checkpoints import Backend, compile_graph
 from seqpar.compiler.follow import follow, held, trace_needs
 from seqpar.compiler.masks import MaskReader, readable_masks
 from seqpar.compiler.nodes import is_random, source_of
@@ -19,7 +21,6 @@ from seqpar.compiler.rewrite import Writer, place
 from seqpar.layout import Layout
 from seqpar.mesh import Mesh
 
-Backend = str | Callable[..., Any] | None
 _REMEMBERED_LENGTHS = 16
 
 
@@ -42,15 +43,14 @@ class Program:
         writer = Writer(captured, sharded, {node: list(self._readers).index(mask) for node, mask in masks.items()})
         self.module = writer.write(needs, self._results)
 
-        self._frames = list(dict.fromkeys(writer.frames + [split.frame for _, split in self._results if split]))
+        others = [split.frame for _, split in self._results if split] + [x.frame for x in self._readers.values()]
+        self._frames = list(dict.fromkeys(writer.frames + others))
         self._gathers = list_gathers(needs, sharded, nodes, captured.length)
         self._counts = count_operations(needs, sharded, captured.length)
         self._gathered_outputs: list[str] = []
         self._shares: dict[int, list[runtime.Share] | None] = {}
-        self._run = (
-            self.module if backend is None else torch.compile(self.module.forward, fullgraph=True, backend=backend)
-        )
-        self.checksum = zlib.crc32(str([str(node.target) for node in nodes]).encode())
+        self._run, self._checkpoints = compile_graph(self.module, backend)
+        self.checksum = zlib.crc32(portable_text([str(node.target) for node in nodes]).encode())
 
     def holds_at(self, length: int) -> bool:
         return length in self._shares or self.captured.holds_at(length)
@@ -73,7 +73,10 @@ class Program:
         assert shares is not None
         # The casts of autocast are in the graph already.
         with torch.autocast(self.mesh.device.type, enabled=False):
-            masks = [reader.read(tensors, length, self.mesh.device) for reader in self._readers.values()]
+            masks = [
+                reader.read(tensors, length, shares[self._frames.index(reader.frame)].layout)
+                for reader in self._readers.values()
+            ]
             leaves = list(self._run(list(tensors), length, shares, masks))
         self._gathered_outputs = []
         for index, (node, split) in enumerate(self._results):
@@ -86,4 +89,4 @@ class Program:
 
     def report(self) -> Rewrite:
         masks = tuple(f"{source_of(mask)}: {reader.verdict}" for mask, reader in self._readers.items())
-        return Rewrite(self._gathers, self._counts, masks, tuple(self._gathered_outputs))
+        return Rewrite(self._gathers, self._counts, masks, tuple(self._gathered_outputs), self._checkpoints)

@@ -31,9 +31,11 @@ class Rewrite:
     counts: Mapping[str, int]  # of operations, by how they run
     masks: tuple[str, ...]
     gathered_outputs: tuple[str, ...]  # their shapes
+    checkpoints: int = 0  # the pieces of the graph that run again in backward
 
     def __str__(self) -> str:
         lines = ["Operations: " + ", ".join(f"{count} {kind}" for kind, count in self.counts.items())]
+        lines += [f"Checkpoints: {self.checkpoints} recomputed in backward"] * bool(self.checkpoints)
         lines += [f"Mask from {mask}" for mask in dict.fromkeys(self.masks)]
         lines += [f"Output {output} is gathered for the caller" for output in self.gathered_outputs]
         lines.append(f"Gathers of activations: {len(self.gathers) or 'none'}")

@@ -15,7 +15,7 @@ from seqpar._tracing import evaluate, schema
 from seqpar.compiler import runtime
 from seqpar.compiler.capture import Captured
 from seqpar.compiler.follow import Needs, held, is_known_number
-from seqpar.compiler.nodes import Frame, Split, argument, example, mutates, operands, shape, size_of
+from seqpar.compiler.nodes import Frame, Split, argument, checkpoint_of, example, mutates, operands, shape, size_of
 from seqpar.compiler.rules import EXTREMES, RANKED_EXTREMES, SUMS, Way, named_dims
 from seqpar.compiler.watch import ATTENTION, DROPOUT
 
@@ -35,10 +35,15 @@ def place(split: Split) -> runtime.Place:
     return split.dim, split.outer, split.inner
 
 
+def _likeness(node: Node) -> str:
+    return f"{shape(node)} {getattr(example(node), 'dtype', None)}"
+
+
 class Writer:
     """Builds a module that takes (tensors, length, shares, masks).
 
-    `shares` has a runtime.Share for each of `frames`, and `masks` a pair (mask, causal) for each slot in `mask_slots`.
+    `shares` has a runtime.Share for each of `frames`, and `masks` a runtime.Reading for each slot in `mask_slots`.
+    A node that computes has in its meta the `checkpoint` that it is in, and what it is `like` in shape and dtype.
     """
 
     def __init__(self, captured: Captured, sharded: dict[Node, Way], mask_slots: Mapping[Node, int]) -> None:
@@ -49,13 +54,19 @@ class Writer:
             self.graph.placeholder, ("tensors", "length", "shares", "masks")
         )
         self._values: dict[tuple[Node, Split | None], Any] = {}
-        self._numbers: dict[sympy.Basic, Any] = {}
+        self._numbers: dict[tuple[sympy.Basic, int | None], Any] = {}
+        self._meta: dict[str, Any] = {}
         self._places = {node: i for i, node in enumerate(captured.module.graph.find_nodes(op="placeholder"))}
 
     def write(self, needs: Mapping[Node, Needs], results: Iterable[tuple[Any, Split | None]]) -> fx.GraphModule:
         for node in self.captured.module.graph.nodes:
             if node in needs:
+                self._meta = {"checkpoint": checkpoint_of(node), "like": _likeness(node)}
                 self._write(node, needs[node])
+                for written in reversed(self.graph.nodes):
+                    if "like" in written.meta:
+                        break
+                    written.meta.update(self._meta)
         self.graph.output([self._values[x, split] if isinstance(x, Node) else x for x, split in results])
         return fx.GraphModule(self.captured.module, self.graph)
 
@@ -113,9 +124,9 @@ class Writer:
         qkv = [self._values[pair] for pair in zip(operands(node)[:3], way.operands, strict=False)]
         mask, causal, scale, dropout_p = node.args[3:]
         if node in self.mask_slots:
-            pair = self._call(operator.getitem, self._masks, self.mask_slots[node])
-            mask, causal = self._call(operator.getitem, pair, 0), causal or self._call(operator.getitem, pair, 1)
-        elif isinstance(mask, Node):
+            reading = self._call(operator.getitem, self._masks, self.mask_slots[node])
+            return self._call(runtime.attend_as_read, *qkv, reading, causal, scale, dropout_p)
+        if isinstance(mask, Node):
             mask = self._values[mask, None]
         shares = [self._share(split) for split in way.operands[:2] if split is not None]
         return self._call(runtime.attend, *qkv, mask, causal, scale, dropout_p, *shares)
@@ -166,7 +177,8 @@ class Writer:
 
     def _number(self, expression: sympy.Expr) -> Any:
         """A size as it is on one device."""
-        if expression not in self._numbers:
+        key = expression, self._meta["checkpoint"]  # each checkpoint has its own, so that equal layers stay equal
+        if key not in self._numbers:
             value = evaluate(expression, {self.captured.length: fx.Proxy(self._length)})
-            self._numbers[expression] = value.node if isinstance(value, fx.Proxy) else int(value)
-        return self._numbers[expression]
+            self._numbers[key] = value.node if isinstance(value, fx.Proxy) else int(value)
+        return self._numbers[key]

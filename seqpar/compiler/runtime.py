@@ -1,15 +1,17 @@
 """What a rewritten graph calls. Every function here can be traced, and has the exact adjoint as its backward."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from seqpar.collectives.moves import all_reduce
-from seqpar.layout import Layout
+from seqpar.handles import give_handle
+from seqpar.layout import Layout, in_order_of, memo
 from seqpar.parallel.attention import attention
-from seqpar.parallel.compiled import dropout_by_rank
+from seqpar.parallel.compiled import attention_body, dropout_by_rank, opaque_attention
 
 # Where the tokens are in a tensor: the dim, and the sizes that are flattened into it before and after them.
 Place = tuple[int, int, int]
@@ -29,6 +31,14 @@ class Share:
             self.start = int(rows[0]) if int(rows[-1] - rows[0]) + 1 == len(rows) else None
             self.rows = rows.to(self.positions.device)
             self.positions = self.positions[self.rows] - first
+
+
+class Reading:
+    """A model's square mask as arguments of seqpar.attention. A graph takes it by handle, so one serves all masks."""
+
+    def __init__(self, layout: Layout, **options: Any) -> None:
+        self.layout, self.options = layout, tuple(options.items())  # a handle would take a dict for a cache
+        give_handle(self)
 
 
 def count(share: Share) -> int:
@@ -143,6 +153,31 @@ def attend(
     return attention(
         q, k, v, queries.layout, kv_layout=kv_layout, attn_mask=mask, causal=causal, scale=scale, dropout_p=dropout_p
     )
+
+
+def attend_as_read(
+    q: Tensor, k: Tensor, v: Tensor, reading: Reading, causal: bool, scale: float | None, dropout_p: float
+) -> Tensor:
+    options: dict[str, Any] = {"reading": reading, "causal": causal, "scale": scale, "dropout_p": dropout_p}
+    if torch.compiler.is_compiling():
+        return opaque_attention("attention under a model's mask", q, k, v, **options)[0]
+    return _attend_as_read(q, k, v, **options)
+
+
+def _attend_as_read(q: Tensor, k: Tensor, v: Tensor, reading: Reading, causal: bool, **options: Any) -> Tensor:
+    options |= {"causal": causal} | dict(reading.options)
+    if (keys := options.get("kv_layout")) is not None and keys.batch_size != len(q):
+        options["kv_layout"] = memo(keys, ("rows", len(q)), lambda: _for_all_rows(keys, len(q)))
+    return attention(q, k, v, reading.layout, **options)
+
+
+attention_body("attention under a model's mask")(_attend_as_read)
+
+
+def _for_all_rows(layout: Layout, rows: int) -> Layout:
+    """A mask of one row holds for the whole batch, but a layout's padding does not."""
+    assert layout.padding_mask is not None
+    return in_order_of(layout, layout.doc_lens and layout.doc_lens[0], layout.padding_mask.expand(rows, -1))
 
 
 def attend_here(

@@ -10,11 +10,12 @@ from typing import Any
 import einops
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from seqpar._torch import pytree, saved_tensor_hooks
-from seqpar._tracing import in_function_forward
+from seqpar._tracing import in_function_forward, is_checkpoints
 from seqpar.errors import SeqparError
 from seqpar.integrations.blocks.intercept import Intercept
 from seqpar.mesh import Mesh
@@ -65,12 +66,12 @@ def users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
     return UNKNOWN_LINE
 
 
-def label_new_nodes(source: str) -> None:
+def label_new_nodes(source: str, checkpoint: int | None = None) -> None:
     mode: Any = get_proxy_mode()
     for node in () if mode is None else reversed(mode.tracer.graph.nodes):
         if "source" in node.meta:
             break
-        node.meta["source"] = source
+        node.meta.update(source=source, checkpoint=checkpoint)
 
 
 class Watch(Intercept):
@@ -80,6 +81,8 @@ class Watch(Intercept):
         self._length, self.last_call = length, "the first operation"
         self.fixed_by: str | None = None  # the call that made the length a constant
         self.function_line: str | None = None  # of the first call inside an autograd.Function
+        self._checkpoints: dict[object, int] = {}  # by their hooks
+        self.has_other_hooks = False  # for saved tensors, set by the model
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: dict | None = None
@@ -88,7 +91,7 @@ class Watch(Intercept):
         name = self.last_call = getattr(func, "__name__", str(func))
         if func in _UNSEEN:
             raise SeqparError(f"{_UNSEEN[func]} at {source} acts on gradients in a way that no graph records")
-        self.under_checkpoint |= saved_tensor_hooks() != self._hooks
+        checkpoint = self._checkpoint()
         if self._training and not torch.is_grad_enabled() and (name != "__get__" or func in _VIEWS):
             if in_function_forward():
                 self.function_line = self.function_line or source
@@ -98,8 +101,18 @@ class Watch(Intercept):
         result = self._call(func, types, args, kwargs)
         if was_free and self._length.node.expr.is_number:
             self.fixed_by = f"{name} at {source}"
-        label_new_nodes(source)
+        label_new_nodes(source, checkpoint)
         return result
+
+    def _checkpoint(self) -> int | None:
+        """The number of the innermost activation checkpoint that the model is in."""
+        hooks = saved_tensor_hooks()
+        if hooks == self._hooks:
+            return None
+        if is_checkpoints(hooks):
+            return self._checkpoints.setdefault(hooks, len(self._checkpoints))
+        self.has_other_hooks = True
+        return None
 
     def _call(self, func: Callable[..., Any], types: Any, args: tuple, kwargs: dict) -> Any:
         if func in (Tensor.data.__get__, Tensor.detach):  # type: ignore[attr-defined]
@@ -130,6 +143,22 @@ class Watch(Intercept):
         q = q if q.shape[1] == heads else q.expand(-1, heads, -1, -1)
         q, k, v = (x if len(x) == batch else x.expand(batch, -1, -1, -1) for x in (q, k, v))
         return _attention(q, k, v, mask, bool(options["causal"]), options.get("scale"), float(options["dropout_p"]))
+
+
+def as_non_reentrant(function: Callable[..., Any], *args: Any) -> Any:
+    """A checkpoint that a trace can see into, with the gradients of one that has use_reentrant=True.
+
+    That kind is an autograd.Function, which follows only the tensors directly among its arguments and results.
+    """
+    if not any(isinstance(x, Tensor) and x.requires_grad for x in args):
+        with torch.no_grad():
+            return pytree.tree_map_only(Tensor, _without_grad, function(*args))
+
+    def followed(x: Any) -> Any:
+        return x if isinstance(x, Tensor) else pytree.tree_map_only(Tensor, _without_grad, x)
+
+    result = torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False)
+    return tuple(map(followed, result)) if type(result) is tuple else followed(result)
 
 
 def _without_grad(x: Tensor) -> Tensor:

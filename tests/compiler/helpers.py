@@ -4,6 +4,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+from seqpar.plan.pretend import Ledger
+
 
 class Counting:
     """A torch.compile backend that counts its graphs."""
@@ -29,3 +31,10 @@ def assert_same_gradients(split, whole, mesh, averaged=False, **tolerance):
         torch.testing.assert_close(grad, expected, msg=lambda text, name=name: f"{name}: {text}", **tolerance)
     split.zero_grad()
     whole.zero_grad()
+
+
+class RealLedger(Ledger):
+    """Follows the bytes of real tensors."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return self._note(func(*args, **kwargs or {}))

@@ -125,7 +125,7 @@ def _llama_masks(mesh):
     for extra, verdict in [
         ({"attention_mask": torch.ones_like(real)}, ": causal"),
         ({"attention_mask": real}, ": causal and key padding"),
-        ({"position_ids": packed}, "builds all of it"),
+        ({"position_ids": packed}, ": causal and packed documents"),
     ]:
         batch = {"input_ids": batch_of(15)["input_ids"], **extra}
         got, expected = model(**batch).logits, stock(**batch, use_cache=False).logits

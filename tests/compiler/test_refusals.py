@@ -1,15 +1,18 @@
 import copy
 import inspect
 import random
+from functools import wraps
+from types import FunctionType
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import seqpar
 from seqpar import SeqparError, SeqparWarning
+from seqpar.compiler.capture import capture
 from tests.compiler.helpers import assert_same_gradients
 from tests.compiler.models import SEQ_DIMS, Gpt, batch_of, llama
 
@@ -116,12 +119,41 @@ def _changes(mesh):
         report = seqpar.explain_rewrite(model)
         assert [(g.operation, g.shape) for g in report.gathers] == [("aten.cumsum", "[2, S, 4]")] * (length > 12)
         assert ("x.cumsum(1) if" in str(report)) == (length > 12)
-    with pytest.warns(SeqparWarning, match="checkpoints in After have no effect"):
-        auto(lambda m, x: checkpoint(torch.sin, x, use_reentrant=False), mesh)(x.float())
+    with pytest.warns(SeqparWarning, match="hooks that After sets have no effect"):
+        auto(_with_own_hooks, mesh)(x.float())
+
+
+def _with_own_hooks(m, x):
+    with torch.autograd.graph.save_on_cpu():
+        return x.sin()
 
 
 def test_a_graph_is_captured_again_when_the_model_would_take_another_path(pool):
     pool.run(2, _changes)
+
+
+def _python_function(mesh):
+    def capture_with_own_addresses(*args):
+        """Forked workers have torch's functions at one address, and launched ranks do not."""
+        captured = capture(*args)
+        nodes = [x for x in captured.module.graph.nodes if isinstance(x.target, FunctionType)]
+        assert nodes
+        for node in nodes:
+            copies = [wraps(node.target)(lambda *xs, f=node.target: f(*xs)) for _ in range(mesh.sp_size)]
+            node.target = copies[mesh.sp_rank]
+        return captured
+
+    stock, x = After(lambda m, x: x * torch.sym_float(x.shape[1]) ** -0.5), torch.randn(2, 12, 4)
+    model = seqpar.auto_parallelize(copy.deepcopy(stock), {"x": 1}, backend=None, mesh=mesh)
+    with mock.patch("seqpar.compiler.driver.capture", capture_with_own_addresses):
+        got, expected = model(x), stock(x)
+    torch.testing.assert_close(got, expected)
+    (got.square().sum() + expected.square().sum()).backward()
+    assert_same_gradients(model, stock, mesh)
+
+
+def test_ranks_agree_on_a_graph_that_holds_a_python_function(pool):
+    pool.run(2, _python_function)
 
 
 def _randomness(mesh):

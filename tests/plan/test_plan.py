@@ -17,6 +17,7 @@ from seqpar.plan.tracing import Tracer
 from seqpar.train.config_file import load_config
 from seqpar.train.loading import load_architecture
 from seqpar.train.prepare import memory_settings
+from tests.compiler.helpers import RealLedger
 
 SIZES = {"hidden_size": 64, "intermediate_size": 224, "num_attention_heads": 2, "num_key_value_heads": 1}
 
@@ -35,11 +36,6 @@ def plan(tmp_path, capsys):
         return capsys.readouterr()[status]
 
     return plan
-
-
-class RealLedger(Ledger):
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        return self._note(func(*args, **kwargs or {}))
 
 
 def _real_peak(mesh, config, ring):
