@@ -45,7 +45,6 @@ def other_model(tiny_model, folder, family, **settings):
     ],
     ids=str,
 )
-@pytest.mark.sample(3)
 def test_the_curve_and_the_model_are_those_of_plain_transformers(pool, run_file, name, overrides):
     schedule = ["train.weight_decay=0.5", "train.warmup_steps=2", "train.schedule=cosine", "train.min_lr_ratio=0.2"]
     config = load_config(str(run_file), schedule)
@@ -90,7 +89,7 @@ def test_saving_memory_keeps_the_curve_and_may_change_at_a_resume(pool, run_file
     assert logged_curve(tmp_path / "out") == pytest.approx(plain_run(load_config(str(run_file), [model]))[0], rel=1e-3)
 
 
-@engines("zero2")
+@pytest.mark.parametrize("name", ENGINES)
 def test_bfloat16_stays_near_float32_and_keeps_float32_master_weights(pool, run_file, name):
     # Updates this small vanish in bfloat16.
     config = load_config(str(run_file), ["train.lr=1e-5"])
