@@ -66,6 +66,7 @@ def _cut_out(nodes: Sequence[Node]) -> tuple[fx.GraphModule, list[Node], list[No
 
 
 def _compiled(piece: fx.GraphModule, backend: Backend, again: bool) -> Callable[..., Any]:
+    run: Callable[..., Any]
     if backend is None:
         run = partial(_checkpointed, piece) if again else piece
     else:

@@ -39,6 +39,7 @@ CALLS = {
     "seqpar's": seqpar.memory.checkpoint,
     "results in a list": half_followed,
     "no learned argument": lambda layer, x: x + reentrant(layer, x.detach()),
+    "made learned": lambda layer, x: x + reentrant(layer, x.detach().requires_grad_()),
     "shifted sum": lambda layer, x: plain(lambda x: layer(x) + x[:, 1:].sum(1, keepdim=True)[..., :1] / 9, x),
     "dropout": lambda layer, x: plain(lambda x: F.dropout(layer(x), 0.3), x),
 }

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import seqpar
 from seqpar.compiler.patterns import Pattern, add_rows, empty_outline, recognize
@@ -86,6 +87,8 @@ MASKS = {
 
 
 class Masked(nn.Module):
+    checkpointed = False
+
     def __init__(self, name):
         super().__init__()
         self.name, self.qkv = name, nn.Linear(4, 24)
@@ -94,6 +97,8 @@ class Masked(nn.Module):
         at = torch.arange(x.shape[1])
         mask = MASKS[self.name][0](at[:, None], at[None], docs[:, None, :, None], docs[:, None, None])
         q, k, v = self.qkv(x).unflatten(2, (6, 4)).transpose(1, 2).chunk(3, 1)
+        if self.checkpointed:
+            return checkpoint(F.scaled_dot_product_attention, q, k, v, mask, use_reentrant=False)
         return F.scaled_dot_product_attention(q, k, v, mask)
 
 
@@ -129,15 +134,17 @@ def test_a_mask_is_exact_and_is_built_whole_only_if_it_must_be(pool, name):
             assert verdict.partition(" a moment")[0] == MASKS[name][1]
 
 
-def _graphs(mesh):
+def _graphs(mesh, checkpointed):
     counting = Counting()
     model, stock = _pair(mesh, "all", counting)
+    model.checkpointed = checkpointed
     packings = [12, 0, 0, 0], [4, 4, 4, 0], [7, 0, 0, 5], [2, 2, 2, 6], [1, 1, 1, 9]
     return len({_step(mesh, model, stock, documents(row, row)) for row in packings}), counting.graphs
 
 
-def test_one_compiled_graph_serves_every_packing(pool):
-    assert pool.run(2, _graphs) == [(5, 1)] * 2
+@pytest.mark.parametrize(("checkpointed", "pieces"), [(False, 1), (True, 2)])
+def test_one_compiled_graph_serves_every_packing(pool, checkpointed, pieces):
+    assert pool.run(2, _graphs, checkpointed) == [(5, pieces)] * 2
 
 
 def _peak(mesh, name, length):
