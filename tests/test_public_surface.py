@@ -19,6 +19,8 @@ INTERNAL = {
     "Mask.segments",
     "Mask.memo",
     "Mask.sight",
+    "Mask.reach",
+    "Mask.excerpt",
     "Mask.excerpted",
     "Mask.rectangles",
     "Mask.real_keys",

@@ -81,8 +81,8 @@ def start(
         alike.setdefault((x.dtype, *split.tokens), []).append(i)
     pack, rank = _pack_tokens if scatter_idx == HEADS else _pack_heads, group.rank()
     rounds = [pack([xs[i] for i in members], [splits[i] for i in members], rank) for members in alike.values()]
-    outgoing, incoming = ([message for each in rounds for message in each[side]] for side in (0, 1))
-    wait = post(outgoing, incoming, group, name)
+    outgoing = [message for each in rounds for message in each.outgoing]
+    wait = post(outgoing, [message for each in rounds for message in each.incoming], group, name)
     blocks = {
         i: found
         for members, each in zip(alike.values(), rounds, strict=True)

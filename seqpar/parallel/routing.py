@@ -68,7 +68,8 @@ def decide(
 
     def compare() -> Routes:
         found = routes.routes(mask.sight(len(q)), held(), widths, mesh.ring_size, overlap=overlap)
-        cheapest, barred = routes.choose(found, widths, mesh.ring_size, lean=options.lean)
+        dense = not mask.windowed and mask.q_docs is None
+        cheapest, barred = routes.choose(found, widths, mesh.ring_size, lean=options.lean, dense=dense)
         return Routes(cheapest.name if mesh.sp_size > 1 else own, found, barred)
 
     def on(route: str, note: str | None = None) -> Decision:

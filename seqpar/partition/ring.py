@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from seqpar.partition.division import Holdings
-from seqpar.partition.runs import common, count, places, portion
+from seqpar.partition.runs import Runs, common, count, places, portion
 from seqpar.partition.sight import Excerpt, Sight
 from seqpar.partition.transfer import Transfer
 
@@ -26,7 +26,7 @@ def ring_steps(sight: Sight, members: Holdings, rank: int, size: int) -> list[St
         coming = common(members.keys[behind // size], seen)
         seeing = places(queries, sight.queries_of(coming))
         span = range(seeing[0].start, seeing[-1].stop) if seeing else range(0)
-        received = {behind: (range(count(coming)),)} if coming else {}
+        received: dict[int, Runs] = {behind: (range(count(coming)),)} if coming else {}
         transfer = Transfer({ahead: sent} if sent else {}, received, count(keys), count(coming))
         steps.append(Step(span, Excerpt(sight.batch, portion(queries, span), coming), transfer))
     return steps

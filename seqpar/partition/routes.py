@@ -23,8 +23,9 @@ OVERLAPPED = 0.5
 MOST_KEPT, MOST_KEPT_LEAN = 2.0, 1.25
 # A route that sends more than the mesh's own has to cut the slowest rank's work to this share.
 WORTH_MORE_BYTES = 0.9
-# No saving of bytes is worth more work than this on the slowest rank, over the best balanced route.
-MOST_WORK = 2.0
+# No saving of bytes is worth more work than this on the slowest rank, over the best balanced route; and that with
+# neither window nor documents, where the work grows with the square of the length.
+MOST_WORK, MOST_WORK_DENSE = 2.0, 1.25
 
 
 class Widths(NamedTuple):
@@ -98,7 +99,9 @@ def own_route(ring: int) -> RouteName:
     return "ring" if ring > 1 else "ulysses"
 
 
-def choose(found: dict[RouteName, Route], widths: Widths, ring: int, *, lean: bool) -> tuple[Route, dict[str, str]]:
+def choose(
+    found: dict[RouteName, Route], widths: Widths, ring: int, *, lean: bool, dense: bool
+) -> tuple[Route, dict[str, str]]:
     """The cheapest route, and why "auto" does not consider some."""
     own, most = found[own_route(ring)], MOST_KEPT_LEAN if lean else MOST_KEPT
     barred: dict[str, str] = {}
@@ -110,9 +113,10 @@ def choose(found: dict[RouteName, Route], widths: Widths, ring: int, *, lean: bo
         elif sum(route.sent) > sum(own.sent) and max(route.work) >= WORTH_MORE_BYTES * max(own.work):
             barred[name] = f"it sends more than {own.name}, and saves little work"
     least_work = min(max(route.work) for name, route in found.items() if name not in barred)
+    most = MOST_WORK_DENSE if dense else MOST_WORK
     for name, route in found.items():
-        if name not in barred and max(route.work) > MOST_WORK * least_work:
-            barred[name] = f"its slowest rank has over {MOST_WORK:g} times the work of another route's"
+        if name not in barred and max(route.work) > most * least_work:
+            barred[name] = f"its slowest rank has over {most:g} times the work of another route's"
 
     def price(route: Route) -> tuple[float, bool]:
         # Keeping a second copy of a key is priced as sending it.

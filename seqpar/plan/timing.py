@@ -115,7 +115,7 @@ def _route(call: _Call, window: int | None, wanted: str) -> Route:
     held = [in_every_row(runs, call.rows, call.length) for runs in shards]
     sight = Mask(call.length, call.length, causal=True, window=window).sight(call.rows)
     found = routes(sight, Holdings(held, held), call.widths, call.ring, overlap=call.overlap)
-    cheapest = choose(found, call.widths, call.ring, lean=call.lean)[0]
+    cheapest = choose(found, call.widths, call.ring, lean=call.lean, dense=window is None)[0]
     return next((route for name, route in found.items() if name == wanted), cheapest)
 
 

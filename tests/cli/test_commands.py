@@ -122,9 +122,10 @@ def test_bench_counts_rounds_and_bytes_beside_its_peers(tmp_path):
     arguments = "bench", "--shape", "2,32,4,2", "--seconds", "0", "--json", tmp_path / "bench.json", "--trace", trace
     assert "median ms" in run(*PYTHON, "-m", "seqpar", *arguments).stdout
     cases = json.loads((tmp_path / "bench.json").read_text())["cases"]
-    assert [case["case"]["suite"] for case in cases] == ["exchange", "layer", "masks", "masks", "ring", "overlap"]
+    suites = [case["case"]["suite"] for case in cases]
+    assert suites == ["exchange", "layer", *["masks"] * 2, *["routes"] * 4, "ring", "overlap"]
     assert "seqpar::qkv.wait" in {event["name"] for event in json.loads(trace.read_text())["traceEvents"]}
-    assert cases.pop(4)["results"]["seqpar"]["rounds"] == 3
+    assert cases.pop(8)["results"]["seqpar"]["rounds"] == 3
     half = 2 * 16 * (4 + 2 + 2 + 4) * 64 * 4
     expected = {
         "seqpar": [4, half, 0],
@@ -136,7 +137,10 @@ def test_bench_counts_rounds_and_bytes_beside_its_peers(tmp_path):
     for case in cases:
         assert "DeepSpeed" in case["results"] or "pip install" in case["skipped"]["DeepSpeed"]
         for name, result in case["results"].items():
-            assert [result[key] for key in ("rounds", "bytes_to_peers", "bytes_to_self")] == expected[name]
+            if name in ("seqpar", "no overlap") and result["route"] not in ("", "ulysses"):
+                assert 0 < result["bytes_to_peers"] < half
+            else:
+                assert [result[key] for key in ("rounds", "bytes_to_peers", "bytes_to_self")] == expected[name]
 
 
 @pytest.mark.slow

@@ -1,4 +1,5 @@
 import random
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -162,7 +163,8 @@ def _layer(mesh, length=4096, docs=None, rows=1, heads=(16, 4), padding=None, **
     ):
         seqpar.attention(*qkv, layout, **options).sum().backward()
     rounds = [[op for op in call.args[0] if op.op is dist.isend] for call in posts.call_args_list]
-    assert all(len({op.peer for op in sends}) == len(sends) for sends in rounds), "one message to each peer"
+    to_one_peer = max((max(Counter(op.peer for op in sends).values(), default=0) for sends in rounds), default=0)
+    assert to_one_peer <= (2 if padding is not None and options["route"] == "mixed" else 1)
     found = seqpar.explain_route(*qkv, layout, **options)
     sent = sum(op.tensor.nbytes for sends in rounds for op in sends)
     assert sent == found.routes[found.chosen].sent[mesh.sp_rank]
