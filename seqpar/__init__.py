@@ -3,24 +3,26 @@
 from typing import TYPE_CHECKING, Any
 
 from seqpar import collectives, kernels, memory
-from seqpar.checking.check import check
-from seqpar.compiler.auto import auto_parallelize, compile_blocks, explain_rewrite
+from seqpar._compat.moved import keep_old_paths
 from seqpar.errors import SeqparError, SeqparWarning
-from seqpar.integrations.blocks.wrap import wrap
 from seqpar.integrations.deepspeed import DistributedAttention
-from seqpar.integrations.parallelize import parallelize
 from seqpar.integrations.sampler import GroupSampler
 from seqpar.layout import Layout
 from seqpar.mesh import Mesh, destroy, get_mesh, init, is_initialized
+from seqpar.models.graph.auto import auto_parallelize, compile_blocks, explain_rewrite
+from seqpar.models.modules.wrap import wrap
+from seqpar.models.parallelize import parallelize
 from seqpar.parallel.attention import attention, explain_kernel, explain_route
 from seqpar.parallel.joint import Joint
 from seqpar.parallel.module import UlyssesAttention
 from seqpar.parallel.swap import all_to_all
+from seqpar.tools.check.check import check
 
 if TYPE_CHECKING:
     from seqpar.integrations.trainer import Trainer as Trainer
 
 __version__ = "0.1.0"
+keep_old_paths()
 
 __all__ = [
     "DistributedAttention",

@@ -13,12 +13,12 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from seqpar.agreement import Claim, agree, fingerprint
+from seqpar._runtime.agreement import Claim, agree, fingerprint
+from seqpar._runtime.handles import behind, give_handle
+from seqpar._runtime.opaque import body, opaque
 from seqpar.collectives.moves import Pieces
 from seqpar.errors import SeqparError
-from seqpar.handles import behind, give_handle
 from seqpar.mesh import Mesh, MeshLike, resolve
-from seqpar.opaque import body, opaque
 from seqpar.partition.order import shard_runs
 from seqpar.partition.runs import Runs, in_every_row, index_of
 from seqpar.partition.spans import split_evenly

@@ -17,10 +17,10 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from seqpar.agreement import Claim, add_host_twin, agree
+from seqpar._runtime.agreement import Claim, add_host_twin, agree
+from seqpar._runtime.handles import give_handle
+from seqpar._runtime.world import claim_device, device_type_of, own_group, ranks_per_node, set_apart, start_world
 from seqpar.errors import SeqparError
-from seqpar.handles import give_handle
-from seqpar.world import claim_device, device_type_of, own_group, ranks_per_node, set_apart, start_world
 
 T = TypeVar("T")
 # The number of head chunks whose exchange hides behind each other's attention; 1 or False for none.

@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 
 import seqpar
-from seqpar.checking.shrink import shrink
 from seqpar.memory import Settings
 from seqpar.partition.routes import ROUTES
+from seqpar.tools.check.shrink import shrink
 from tests.reference import assert_near, dense_attention, leaves, random_qkv
 
 

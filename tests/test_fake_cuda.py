@@ -11,10 +11,10 @@ import pytest
 import torch
 
 import seqpar
-from seqpar._torch import TorchDispatchMode, fake_tensor_mode, node_number, pytree
-from seqpar.autograd_walk import nodes_behind
+from seqpar._compat.torch import TorchDispatchMode, fake_tensor_mode, node_number, pytree
+from seqpar._runtime.autograd_walk import nodes_behind
 from seqpar.kernels import varlen
-from seqpar.plan.pretend import fake_job
+from seqpar.tools.plan.pretend import fake_job
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch")
 LENGTH = 1501

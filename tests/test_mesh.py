@@ -10,8 +10,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import seqpar
 from seqpar import SeqparError
-from seqpar._torch import group_of_one
-from seqpar.agreement import Claim, add_host_twin, agree, share
+from seqpar._compat.torch import group_of_one
+from seqpar._runtime.agreement import Claim, add_host_twin, agree, share
 
 
 def _grid(_):

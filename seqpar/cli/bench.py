@@ -13,11 +13,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from seqpar.bench.cases import SLOW, SUITES, Case
-from seqpar.bench.measure import Report, bytes_per_token, measure
 from seqpar.cli.launch import positive
 from seqpar.errors import SeqparError
 from seqpar.mesh import init
+from seqpar.tools.bench.cases import SLOW, SUITES, Case
+from seqpar.tools.bench.measure import Report, bytes_per_token, measure
 
 DEFAULT_NPROC = 2
 

@@ -4,10 +4,10 @@ import argparse
 
 import torch
 
-from seqpar.checking.check import check
 from seqpar.cli.launch import positive
 from seqpar.errors import SeqparError
 from seqpar.mesh import init
+from seqpar.tools.check.check import check
 from seqpar.train.config_file import load_config
 
 DEFAULT_NPROC = 2
@@ -40,7 +40,7 @@ def preflight(args: argparse.Namespace, nproc: int) -> None:
 def run(args: argparse.Namespace) -> int:
     from transformers.utils.logging import disable_progress_bar
 
-    from seqpar.checking.targets import load_target
+    from seqpar.tools.check.targets import load_target
 
     disable_progress_bar()
     mesh = init(device=args.device or (None if torch.accelerator.device_count() > 1 else "cpu"))

@@ -14,8 +14,8 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+from seqpar._runtime.world import local_ranks
 from seqpar.errors import SeqparError
-from seqpar.world import local_ranks
 
 
 def positive(text: str) -> int:

@@ -13,11 +13,11 @@ from rich.table import Column, Table
 
 from seqpar.cli.launch import positive
 from seqpar.errors import SeqparError
-from seqpar.plan.cluster import Cluster
+from seqpar.tools.plan.cluster import Cluster
 from seqpar.train.config import Config
 
 if TYPE_CHECKING:
-    from seqpar.plan.search import Option
+    from seqpar.tools.plan.search import Option
 
 DEFAULT_NPROC = 1
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -62,9 +62,9 @@ def preflight(args: argparse.Namespace, nproc: int) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from seqpar.plan import runs
-    from seqpar.plan.pretend import fake_job
-    from seqpar.plan.search import Planner
+    from seqpar.tools.plan import runs
+    from seqpar.tools.plan.pretend import fake_job
+    from seqpar.tools.plan.search import Planner
 
     rates = args.tflops * 1e12, args.node_link * 1e9, args.network * 1e9, args.host_link * 1e9
     cluster = Cluster(args.devices, args.memory, args.per_node, args.host_memory, args.reserve, *rates, args.cpu)

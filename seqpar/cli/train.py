@@ -15,7 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from seqpar.errors import SeqparError
 from seqpar.mesh import check_sizes
-from seqpar.plan.advice import advice, is_out_of_memory
+from seqpar.tools.plan.advice import advice, is_out_of_memory
 from seqpar.train.config_file import load_config, recipes
 from seqpar.train.data.cache import find_sources
 from seqpar.train.output import Output

@@ -2,9 +2,11 @@
 
 A round is one message to each peer, which lies token by token: each token's rows, and in each row its heads of q, k and
 v side by side. So on the way to a kernel the messages are received in place, and the results are views of one buffer.
+Messages that have to be packed borrow the memory of results that are not yet filled.
 Tensors are passed as [B, S, N, H]. The op shows them as [B, N, S, H] views.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -13,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from seqpar._torch import group_named
-from seqpar._tracing import exempt_from_checkpoints, keep_in_order
-from seqpar.agreement import Claim, agree
+from seqpar._compat.torch import group_named
+from seqpar._compat.tracing import exempt_from_checkpoints, keep_in_order
+from seqpar._runtime.agreement import Claim, agree
 from seqpar.collectives.transport import Messages, post, side_by_side, width
 
 # The scatter and gather indices, as dims of [B, N, S, H].
@@ -79,29 +81,24 @@ def start(
     alike: dict[object, list[int]] = {}
     for i, (x, split) in enumerate(zip(xs, splits, strict=True)):
         alike.setdefault((x.dtype, *split.tokens), []).append(i)
-    pack, rank = _pack_tokens if scatter_idx == HEADS else _pack_heads, group.rank()
-    rounds = [pack([xs[i] for i in members], [splits[i] for i in members], rank) for members in alike.values()]
+    rounds = []
+    for members in alike.values():
+        own = [xs[i] for i in members], [splits[i] for i in members], group.rank()
+        if scatter_idx == HEADS:
+            rounds.append(_to_heads(*own))
+        else:
+            rounds.append(
+                _to_tokens(*own, orders and [orders[i] for i in members], into and [into[i] for i in members])
+            )
     outgoing = [message for each in rounds for message in each.outgoing]
     wait = post(outgoing, [message for each in rounds for message in each.incoming], group, name)
-    blocks = {
-        i: found
-        for members, each in zip(alike.values(), rounds, strict=True)
-        for i, found in zip(members, each.blocks, strict=True)
-    }
-    if scatter_idx == HEADS:
-        for _, slot, own in blocks.values():
-            slot.copy_(own)
-        blocks = {i: found[:1] for i, found in blocks.items()}
+    fills, places = [each.fill for each in rounds], [i for members in alike.values() for i in members]
 
     def finish() -> list[Tensor]:
         wait()
-        if scatter_idx == HEADS:
-            # Unlike views, these may each be changed in place, whatever has saved another.
-            return [blocks[i][0].data for i in range(len(xs))]
-        ys = [target.y for target in into] or _allocate(xs, scatter_idx, splits, rank, orders)
-        for i, y in enumerate(ys):
-            _place(blocks[i], splits[i], into[i]) if into else _join(blocks[i], splits[i], y)
-        return ys
+        # Unlike views, these may each be changed in place, whatever has saved another.
+        ys = dict(zip(places, (y.data for fill in fills for y in fill()), strict=True))
+        return [target.y for target in into] or [ys[i] for i in range(len(ys))]
 
     return finish
 
@@ -109,32 +106,69 @@ def start(
 class _Round(NamedTuple):
     outgoing: Messages
     incoming: Messages
-    # For each tensor. To heads: the result, this rank's slot in it, and what goes there. To tokens: each rank's heads.
-    blocks: list[list[Tensor]]
+    fill: Callable[[], list[Tensor]]  # completes the results, once the messages have passed
 
 
-def _pack_tokens(xs: Sequence[Tensor], splits: Sequence[Split], rank: int) -> _Round:
+class _Spare:
+    """Memory that nothing reads until the round is over."""
+
+    def __init__(self, memory: Tensor) -> None:
+        self.left = memory.view(-1)
+
+    def take(self, count: int) -> Tensor:
+        if count > len(self.left):
+            return self.left.new_empty(count)
+        taken, self.left = self.left.split_with_sizes([count, len(self.left) - count])
+        return taken
+
+
+def _to_heads(xs: Sequence[Tensor], splits: Sequence[Split], rank: int) -> _Round:
     tokens = splits[0].tokens
     cuts = [[x.narrow(2, span.start, len(span)) for span in split.heads] for x, split in zip(xs, splits, strict=True)]
     by_peer = list(zip(*cuts, strict=True))
-    whole, ys = _message(xs[0], sum(tokens), [(x.shape[2], x.shape[3]) for x in by_peer[rank]])
-    return _Round(
-        [(peer, _packed(pieces)) for peer, pieces in enumerate(by_peer) if peer != rank],
-        [(peer, slot) for peer, slot in enumerate(whole.split_with_sizes(tokens)) if peer != rank],
-        [[y, y.narrow(1, sum(tokens[:rank]), tokens[rank]), own] for y, own in zip(ys, by_peer[rank], strict=True)],
-    )
+    own = by_peer[rank]
+    whole, ys = _message(xs[0], sum(tokens), _heads_of(own))
+    slots = whole.split_with_sizes(tokens)
+    spare = _Spare(slots[rank])
+
+    def fill() -> list[Tensor]:
+        _pack(own, slots[rank])
+        return ys
+
+    outgoing = [(peer, _packed(pieces, spare)) for peer, pieces in enumerate(by_peer) if peer != rank]
+    return _Round(outgoing, [(peer, slot) for peer, slot in enumerate(slots) if peer != rank], fill)
 
 
-def _pack_heads(xs: Sequence[Tensor], splits: Sequence[Split], rank: int) -> _Round:
+def _to_tokens(
+    xs: Sequence[Tensor], splits: Sequence[Split], rank: int, orders: Sequence[Order] | None, into: Sequence[Target]
+) -> _Round:
     tokens, outgoing, incoming, by_peer = splits[0].tokens, [], [], []
+    shapes = [] if into else [_shape(x, split, TOKENS, rank) for x, split in zip(xs, splits, strict=True)]
+    memory = xs[0].new_empty(sum(map(math.prod, shapes)))
+    spare = _Spare(memory)
     for peer, pieces in enumerate(zip(*(x.split_with_sizes(tokens, 1) for x in xs), strict=True)):
         if peer != rank:
-            outgoing.append((peer, _packed(pieces)))
+            outgoing.append((peer, _packed(pieces, spare)))
             heads = [(len(split.heads[peer]), x.shape[3]) for x, split in zip(xs, splits, strict=True)]
             message, slots = _message(xs[0], tokens[rank], heads)
             incoming.append((peer, message))
         by_peer.append(pieces if peer == rank else slots)
-    return _Round(outgoing, incoming, [list(blocks) for blocks in zip(*by_peer, strict=True)])
+
+    def fill() -> list[Tensor]:
+        ys, results = [], _Spare(memory)
+        for i, blocks in enumerate(zip(*by_peer, strict=True)):
+            if into:
+                ys.append(_place(blocks, splits[i], into[i]))
+            else:
+                y = _in_order(results.take(math.prod(shapes[i])), shapes[i], orders[i] if orders else (0, 1, 2, 3))
+                ys.append(_join(list(blocks), splits[i], y))
+        return ys
+
+    return _Round(outgoing, incoming, fill)
+
+
+def _heads_of(pieces: Sequence[Tensor]) -> list[tuple[int, int]]:
+    return [(x.shape[2], x.shape[3]) for x in pieces]
 
 
 def _message(like: Tensor, tokens: int, heads: Sequence[tuple[int, int]]) -> tuple[Tensor, list[Tensor]]:
@@ -143,11 +177,15 @@ def _message(like: Tensor, tokens: int, heads: Sequence[tuple[int, int]]) -> tup
     return message, side_by_side(message.transpose(0, 1), heads)
 
 
-def _packed(pieces: Sequence[Tensor]) -> Tensor:
-    if len(pieces) == 1:
-        return pieces[0].transpose(0, 1).contiguous()
-    message, slots = _message(pieces[0], pieces[0].shape[1], [(x.shape[2], x.shape[3]) for x in pieces])
-    for slot, piece in zip(slots, pieces, strict=True):
+def _packed(pieces: Sequence[Tensor], spare: _Spare) -> Tensor:
+    if len(pieces) == 1 and (message := pieces[0].transpose(0, 1)).is_contiguous():
+        return message
+    shape = pieces[0].shape[1], len(pieces[0]), width(_heads_of(pieces))
+    return _pack(pieces, spare.take(math.prod(shape)).view(shape))
+
+
+def _pack(pieces: Sequence[Tensor], message: Tensor) -> Tensor:
+    for slot, piece in zip(side_by_side(message.transpose(0, 1), _heads_of(pieces)), pieces, strict=True):
         slot.copy_(piece)
     return message
 
@@ -161,20 +199,15 @@ def transposed(xs: Sequence[Tensor]) -> list[Tensor]:
     return [x.transpose(1, 2) for x in xs]
 
 
-def _allocate(
-    xs: Sequence[Tensor], scatter_idx: int, splits: Sequence[Split], rank: int, orders: Sequence[Order] | None = None
-) -> list[Tensor]:
-    ys = []
-    for i, (x, split) in enumerate(zip(xs, splits, strict=True)):
-        shape = x.shape[0], *split.extents(scatter_idx, rank), x.shape[3]
-        if orders is None or orders[i] == (0, 1, 2, 3):
-            ys.append(x.new_empty(shape))
-        else:
-            ys.append(torch.empty_permuted(shape, orders[i], dtype=x.dtype, device=x.device))
-    return ys
+def _shape(x: Tensor, split: Split, scatter_idx: int, rank: int) -> tuple[int, ...]:
+    return x.shape[0], *split.extents(scatter_idx, rank), x.shape[3]
 
 
-def _join(blocks: list[Tensor], split: Split, y: Tensor) -> None:
+def _in_order(memory: Tensor, shape: Sequence[int], order: Order) -> Tensor:
+    return memory.view([shape[dim] for dim in order]).permute([order.index(dim) for dim in range(4)])
+
+
+def _join(blocks: list[Tensor], split: Split, y: Tensor) -> Tensor:
     """Fill `y` from a block of each rank, in one pass. A rank shares at most its first head with earlier ranks."""
     shared = []
     for peer, (before, span) in enumerate(pairwise(split.heads), start=1):
@@ -184,12 +217,14 @@ def _join(blocks: list[Tensor], split: Split, y: Tensor) -> None:
     torch.cat(blocks, dim=2, out=y)
     for head, term in shared:
         y[:, :, head].add_(term)
+    return y
 
 
-def _place(blocks: list[Tensor], split: Split, target: Target) -> None:
+def _place(blocks: Sequence[Tensor], split: Split, target: Target) -> Tensor:
     for block, span in zip(blocks, split.heads, strict=True):
         heads = target.y.narrow(2, span.start, len(span))
         (heads.add_ if target.sums else heads.copy_)(block)
+    return target.y
 
 
 class _Exchange(torch.autograd.Function):
@@ -242,7 +277,8 @@ def _op(
 def _fake(
     xs: list[Tensor], scatter_idx: int, gather_idx: int, tokens: list[int], heads: list[int], rank: int, *_: object
 ) -> list[Tensor]:
-    return transposed(_allocate(xs, scatter_idx, _unflatten(len(xs), tokens, heads), rank))
+    splits = _unflatten(len(xs), tokens, heads)
+    return transposed([x.new_empty(_shape(x, split, scatter_idx, rank)) for x, split in zip(xs, splits, strict=True)])
 
 
 def _claim(x: Tensor, scatter_idx: int, split: Split) -> Claim:

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from seqpar.agreement import peers_alive
-from seqpar.opaque import body, opaque
+from seqpar._runtime.agreement import peers_alive
+from seqpar._runtime.opaque import body, opaque
 
 Move = Callable[[Tensor], Tensor]
 

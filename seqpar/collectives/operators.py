@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from seqpar.agreement import Claim, agree, share
+from seqpar._runtime.agreement import Claim, agree, share
+from seqpar._runtime.opaque import UNKNOWN, body, opaque
 from seqpar.collectives import moves
 from seqpar.collectives.moves import Pieces, identity, paired
 from seqpar.errors import SeqparError
 from seqpar.mesh import MeshLike, resolve
-from seqpar.opaque import UNKNOWN, body, opaque
 from seqpar.partition.spans import split_evenly
 
 Group = ProcessGroup | str

@@ -6,8 +6,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from seqpar._torch import profiled
-from seqpar.agreement import peers_alive
+from seqpar._compat.torch import profiled
+from seqpar._runtime.agreement import peers_alive
 from seqpar.collectives.traffic import note_sent
 
 Messages = Sequence[tuple[int, Tensor]]

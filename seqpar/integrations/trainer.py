@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 from transformers.trainer_utils import seed_worker
 
 from seqpar.errors import SeqparError
-from seqpar.integrations.parallelize import parallelize
 from seqpar.mesh import init
+from seqpar.models.parallelize import parallelize
 
 
 class Trainer(transformers.Trainer):

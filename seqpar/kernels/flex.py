@@ -10,7 +10,7 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
-from seqpar._torch import with_recompile_limit
+from seqpar._compat.torch import with_recompile_limit
 from seqpar.kernels import varlen
 from seqpar.kernels.blocks import Blocks, blocks_for
 from seqpar.kernels.partial import finite

@@ -9,11 +9,11 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from seqpar._runtime.randomness import seeded
 from seqpar.kernels.entries import entries
 from seqpar.kernels.mask import Mask
 from seqpar.kernels.partial import finite
 from seqpar.kernels.protocol import Gradients, Request, unit_stride
-from seqpar.randomness import seeded
 
 
 class Side(NamedTuple):

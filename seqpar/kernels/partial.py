@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from seqpar._torch import is_fake, with_recompile_limit
+from seqpar._compat.torch import is_fake, with_recompile_limit
+from seqpar._runtime.randomness import draw_seed
 from seqpar.kernels.protocol import Passes, Request, unit_stride
-from seqpar.randomness import draw_seed
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqpar._torch import cpu_flash, cpu_flash_backward
+from seqpar._compat.torch import cpu_flash, cpu_flash_backward
 from seqpar.kernels import varlen
 from seqpar.kernels.protocol import Request, expand_heads, unit_stride
 from seqpar.kernels.tiling import InTiles, Place, Scores, TileMath

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from seqpar._runtime.randomness import seeded
 from seqpar.kernels.dense import excess_error, plain_attention
 from seqpar.kernels.mask import Mask
 from seqpar.kernels.partial import differentiable, merge_into, nothing_seen, wide
 from seqpar.kernels.protocol import Gradients, Kernel, Passes, Request
 from seqpar.partition.sight import Excerpt
-from seqpar.randomness import seeded
 
 # Longer than two blocks of any of these kernels, and a multiple of none.
 LENGTH, DROPOUT = 275, 0.25

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqpar._torch import device_flash, device_flash_backward
+from seqpar._compat.torch import device_flash, device_flash_backward
 from seqpar.kernels.launches import InLaunches, Launch, Side, flat, unflat
 from seqpar.kernels.mask import Mask
 from seqpar.kernels.partial import differentiable

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from seqpar._torch import base_of, is_fake, uncompiled, version_of
+from seqpar._compat.torch import base_of, is_fake, uncompiled, version_of
 from seqpar.errors import SeqparError
 
 SMALLEST_BYTES = 1 << 18

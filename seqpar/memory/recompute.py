@@ -9,9 +9,9 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from seqpar._torch import saved_tensor_hooks, uncompiled
+from seqpar._compat.torch import saved_tensor_hooks, uncompiled
+from seqpar._runtime.randomness import draw_seed, seeded
 from seqpar.parallel.ulysses import Attend, detour
-from seqpar.randomness import draw_seed, seeded
 
 T = TypeVar("T")
 

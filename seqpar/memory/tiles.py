@@ -15,12 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from seqpar._torch import hook_tables, is_fake, uncompiled
-from seqpar.autograd_walk import nodes_behind
+from seqpar._compat.torch import hook_tables, is_fake, uncompiled
+from seqpar._runtime.autograd_walk import nodes_behind
+from seqpar._runtime.randomness import draw_seed, seeded
 from seqpar.errors import SeqparError
 from seqpar.kernels.partial import wide
 from seqpar.partition.spans import blocks
-from seqpar.randomness import draw_seed, seeded
 
 M = TypeVar("M", bound=nn.Module)
 # From a tile's place among the tokens and its part of each input, to its part of each output.

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from seqpar._torch import in_fake_mode, is_fake
-from seqpar.agreement import Claim, agree, share
+from seqpar._compat.torch import in_fake_mode, is_fake
+from seqpar._runtime.agreement import Claim, agree, share
 from seqpar.errors import SeqparWarning
 from seqpar.kernels import Kernel, Request, varlen
 from seqpar.kernels.choice import KERNELS, choose

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqpar._runtime.opaque import body, opaque
+from seqpar._runtime.randomness import seeded
 from seqpar.collectives.exchange import HEADS, TOKENS, Split, exchange, transposed
 from seqpar.errors import SeqparError
 from seqpar.layout import Layout
 from seqpar.mesh import Mesh
-from seqpar.opaque import body, opaque
 from seqpar.parallel.inputs import check_4d, check_for_function, settle
 from seqpar.parallel.ulysses import Local, attend_with, detour
 from seqpar.partition.heads import split_heads
-from seqpar.randomness import seeded
 
 
 def cast_for_autocast(x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from seqpar.agreement import Claim, agree
+from seqpar._runtime.agreement import Claim, agree
 from seqpar.errors import SeqparError
 from seqpar.layout import Layout, agree_once, check_layout, check_order, memo
 from seqpar.mesh import Mesh, MeshLike, resolve

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seqpar._torch import is_fake
+from seqpar._compat.torch import is_fake
 from seqpar.collectives.fetch import Fetch
 from seqpar.kernels import Gradients, Mask, Request, RingKernel
 from seqpar.kernels.excerpts import on_excerpt

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from seqpar.agreement import Claim, agree
+from seqpar._runtime.agreement import Claim, agree
 from seqpar.collectives.exchange import HEADS, TOKENS, Split, exchange_as_op
 from seqpar.errors import SeqparError
 from seqpar.layout import Layout, agree_once, check_layout

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.overrides import handle_torch_function, has_torch_function
 
+from seqpar._runtime.randomness import draw_seed, seeded
 from seqpar.collectives.exchange import HEADS, TOKENS, Split, exchange
 from seqpar.collectives.moves import Pieces
 from seqpar.collectives.pipeline import Chunks, Inbound, Outbound
 from seqpar.layout import Layout
 from seqpar.mesh import Mesh
 from seqpar.partition.heads import Heads, chunk_heads, regular_runs, split_heads
-from seqpar.randomness import draw_seed, seeded
 
 # Attention over whole sequences: q, k and v of every stream in turn and the query heads that they hold, to an output
 # for each stream. All are [B, S, n, H].

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
-from seqpar.agreement import Claim, agree, peers_alive
+from seqpar._runtime.agreement import Claim, agree, peers_alive
 from seqpar.collectives.traffic import counted
 from seqpar.errors import SeqparError
 from seqpar.mesh import init

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from seqpar._runtime.randomness import seeded
 from seqpar.errors import SeqparError
 from seqpar.mesh import Mesh
-from seqpar.randomness import seeded
 from seqpar.train.config import Train
 from seqpar.train.data.rows import IGNORED, Rows
 from seqpar.train.engines import Engine

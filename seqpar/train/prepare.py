@@ -7,12 +7,12 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from seqpar.compiler.auto import compile_blocks
 from seqpar.errors import SeqparError
-from seqpar.integrations.hf.anatomy import Anatomy
-from seqpar.integrations.parallelize import parallelize
 from seqpar.memory.settings import Settings, settings_for
 from seqpar.mesh import Mesh
+from seqpar.models.graph.auto import compile_blocks
+from seqpar.models.parallelize import parallelize
+from seqpar.models.transformers.anatomy import Anatomy
 from seqpar.train.config import Config, Lora
 
 

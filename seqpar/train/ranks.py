@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from seqpar.agreement import Claim, agree, share
+from seqpar._runtime.agreement import Claim, agree, share
 
 T = TypeVar("T")
 

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import logging
 
+from seqpar._runtime.randomness import seeded
 from seqpar.errors import SeqparError
-from seqpar.integrations.hf.anatomy import Anatomy
-from seqpar.randomness import seeded
+from seqpar.models.transformers.anatomy import Anatomy
 from seqpar.train.config import Config
 from seqpar.train.loading import opening
 from seqpar.train.ranks import together

@@ -5,8 +5,8 @@ from torch import nn
 from transformers import AutoConfig
 
 import seqpar
-from seqpar.checking.shrink import shrink
-from seqpar.checking.targets import load_target
+from seqpar.tools.check.shrink import shrink
+from seqpar.tools.check.targets import load_target
 from tests.integrations.families import build
 from tests.integrations.test_wrap import Apply, Block, D
 

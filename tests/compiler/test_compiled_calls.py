@@ -12,7 +12,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import seqpar
-from seqpar import Layout, SeqparError, collectives, handles
+from seqpar import Layout, SeqparError, collectives
+from seqpar._runtime import handles
 from seqpar.memory import Settings
 from tests.compiler.helpers import Counting, assert_same_gradients
 from tests.compiler.models import batch_of, llama

@@ -18,7 +18,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.nn.attention.varlen import varlen_attn
 
-from seqpar import _torch
+from seqpar._compat import torch as _torch
 from seqpar.kernels import flex, packages, varlen
 from seqpar.parallel import choice
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import seqpar
 from seqpar import Layout, SeqparError
-from seqpar._torch import TorchDispatchMode
+from seqpar._compat.torch import TorchDispatchMode
 from seqpar.kernels.sdpa import Sdpa
 from seqpar.kernels.tiled import Tiled
 from seqpar.partition.routes import ROUTES

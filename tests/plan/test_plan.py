@@ -9,11 +9,11 @@ from transformers import GPT2Config, LlamaConfig, MistralConfig
 import seqpar
 from seqpar.cli import main
 from seqpar.memory.offloading import Offloader
-from seqpar.plan import advice, runs
-from seqpar.plan.cluster import Choice, Cluster
-from seqpar.plan.pretend import Ledger, fake_job
-from seqpar.plan.search import Planner
-from seqpar.plan.tracing import Tracer
+from seqpar.tools.plan import advice, runs
+from seqpar.tools.plan.cluster import Choice, Cluster
+from seqpar.tools.plan.pretend import Ledger, fake_job
+from seqpar.tools.plan.search import Planner
+from seqpar.tools.plan.tracing import Tracer
 from seqpar.train.config_file import load_config
 from seqpar.train.loading import load_architecture
 from seqpar.train.prepare import memory_settings

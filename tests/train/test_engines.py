@@ -6,7 +6,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from seqpar.randomness import seeded
+from seqpar._runtime.randomness import seeded
 from seqpar.train.config_file import load_config
 from tests.integrations.families import build
 from tests.train.runs import (

@@ -32,5 +32,5 @@ def test_the_quickstart_needs_no_files_of_the_users():
 
 
 def test_the_config_reference_is_that_of_the_schema(capsys):
-    runpy.run_path(str(ROOT / "scripts" / "config_reference.py"), run_name="__main__")
-    assert (ROOT / "docs" / "config.md").read_text() == capsys.readouterr().out, "Run scripts/config_reference.py."
+    runpy.run_path(str(ROOT / "dev" / "config_reference.py"), run_name="__main__")
+    assert (ROOT / "docs" / "config.md").read_text() == capsys.readouterr().out, "Run dev/config_reference.py."

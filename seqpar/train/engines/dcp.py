@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
-from seqpar._torch import CHECKPOINT_INDEX_NAMES
+from seqpar._compat.torch import CHECKPOINT_INDEX_NAMES
 from seqpar.errors import SeqparError
 from seqpar.train.files import cannot_write, system_error
 from seqpar.train.ranks import together

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from seqpar.integrations.hf.anatomy import Anatomy
+from seqpar.models.transformers.anatomy import Anatomy
 from seqpar.train.engines import dcp
 from seqpar.train.engines.base import Engine, assign, make_optimizer
 from seqpar.train.weights import Part

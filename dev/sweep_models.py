@@ -1,0 +1,124 @@
+"""Check every causal and masked language model of the installed transformers at a tiny size, and write the table.
+
+torchrun --standalone --nproc-per-node 2 dev/sweep_models.py [--output docs/architectures.md] [MODEL_TYPE ...]
+"""
+
+import argparse
+import copy
+import re
+import sys
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+import seqpar
+from seqpar.tools.check.shrink import shrink
+
+MAX_PARAMETERS = 60_000_000
+LENGTH = 24
+
+
+def build(model_type: str, class_name: str, causal: bool) -> torch.nn.Module:
+    model_class = getattr(transformers, class_name)
+    config = transformers.AutoConfig.for_model(model_type)
+    if not isinstance(config, model_class.config_class):
+        config = config.get_text_config()
+    config = shrink(config)
+    if model_type in ("granitemoehybrid", "lfm2", "lfm2_moe"):  # their default configs have one kind of layer only
+        other = "conv" if model_type.startswith("lfm2") else config.layer_types[0]
+        config.layer_types = [other, "full_attention"]
+    if causal and hasattr(config, "is_decoder"):
+        config.is_decoder = True
+    if getattr(config, "pad_token_id", 0) is None:
+        config.pad_token_id = 0
+    with torch.device("meta"):
+        if model_class(config).num_parameters() > MAX_PARAMETERS:
+            raise ValueError("it stays large when its config is shrunk")
+    torch.manual_seed(0)
+    model = model_class(config).eval()
+    # Fresh weights are so small, and some gates so exactly zero, that a wrong mask or position would hardly show.
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.05)
+    ids = torch.randint(5, 25, (2, LENGTH))
+    no_cache = {"use_cache": False} if hasattr(config.get_text_config(), "use_cache") else {}
+    copy.deepcopy(model)(input_ids=ids, labels=ids, **no_cache).loss.backward()
+    return model
+
+
+def brief(text: object) -> str:
+    line = (str(text).strip().splitlines() or [""])[0]
+    line = re.sub(
+        r"^\w+ (cannot be split exactly: )?|\. (Train it|Build its|Use seqpar).*",
+        lambda m: "" if m[1] or m[2] else "it ",
+        line,
+    )
+    return re.sub(r"([|<>*_`\[\]])", r"\\\1", line[:150])
+
+
+def judge(model_type: str, class_name: str, causal: bool) -> tuple[str, str]:
+    try:
+        model = build(model_type, class_name, causal)
+    except Exception as error:
+        return "could not be built", f"{type(error).__name__} with no seqpar involved"
+    with warnings.catch_warnings(record=True, action="always", category=seqpar.SeqparWarning) as caught:
+        try:
+            report = seqpar.check(model, seq_len=LENGTH)
+        except Exception as error:
+            return "fails", brief(f"{type(error).__name__}: {error}")
+    for verdict, result in (("differs", "WRONG"), ("refused", "refused")):
+        for row in report.rows:
+            if row.verdict == verdict:
+                return result, ("" if row.batch == "any" else f"{row.batch} batch: ") + brief(row.detail)
+    return "exact", "some layers run gathered" if any("save no memory" in str(w.message) for w in caught) else ""
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model_types", nargs="*")
+    parser.add_argument("--output", type=Path)
+    args = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    warnings.simplefilter("ignore")
+    mesh, rows = seqpar.init(device="cpu", timeout=120), []
+    for causal, names in ((True, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), (False, MODEL_FOR_MASKED_LM_MAPPING_NAMES)):
+        for model_type, class_name in names.items():
+            if not args.model_types or model_type in args.model_types:
+                rows.append((model_type, class_name, *judge(model_type, class_name, causal)))
+                if mesh.sp_rank == 0:
+                    print(*rows[-1], sep=" | ", flush=True)
+    counts = Counter(row[2] for row in rows)
+    summary = ", ".join(f"{count} {result}" for result, count in counts.most_common())
+    if mesh.sp_rank == 0:
+        print(summary)
+        if args.output:
+            args.output.write_text(page(rows, summary, mesh.sp_size))
+    return int(bool(counts["WRONG"] or counts["fails"]))
+
+
+def page(rows: list[tuple[str, ...]], summary: str, ranks: int) -> str:
+    head = f"""# Architectures
+
+Every causal and masked language model in transformers {transformers.__version__}: {summary}.
+
+Each is built from its default config, shrunk, with random weights, and put through `seqpar.check` on {ranks} CPU ranks
+in float32 with {LENGTH} tokens. "Exact" means that the loss and every gradient are within 1e-3 relative on plain,
+odd-length, padded and (where the model takes `position_ids`) packed batches. "Could not be built" means that the
+shrunken model does not train on one process either; it says nothing about the real one. To write this page again:
+
+```sh
+torchrun --standalone --nproc-per-node {ranks} dev/sweep_models.py --output docs/architectures.md
+```
+
+| Model type | Class | Result | Note |
+|---|---|---|---|
+"""
+    return head + "".join(f"| `{kind}` | `{name}` | {result} | {note} |\n" for kind, name, result, note in sorted(rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,167 @@
+"""Ranks compare what they are about to do, on the host, so that a mismatch is an error on all of them.
+
+A collective on tensors of different sizes aborts the process or returns garbage. The message here has one size whatever
+the caller, so even ranks that reach different calls get an answer, and the group works afterwards.
+"""
+
+import atexit
+import hashlib
+import re
+import warnings
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from seqpar._compat.torch import device_types, group_beside, is_alive
+from seqpar.errors import SeqparError, SeqparWarning
+
+_COUNTS = 6
+_PATIENCE = timedelta(seconds=120)
+_host_twins: WeakKeyDictionary[ProcessGroup, ProcessGroup] = WeakKeyDictionary()
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+
+
+@dataclass
+class Claim:
+    """One rank's account of a call: `facts` must be equal on all ranks, `counts` may differ and are shared."""
+
+    facts: Mapping[str, object] = field(default_factory=dict)
+    counts: Sequence[int] = ()
+
+
+def agree(group: ProcessGroup | None, what: str, describe: Callable[[], Claim]) -> list[list[int]]:
+    """Return every rank's counts, or raise on every rank.
+
+    `describe` checks this rank's arguments. A SeqparError from it is raised on the other ranks too.
+    """
+    if group is None or group.size() == 1:
+        return [list(describe().counts)]
+    if _is_pretended(group):
+        return [list(describe().counts)] * group.size()
+    refusal = None
+    try:
+        claim = describe()
+    except SeqparError as error:
+        claim, refusal = Claim(), error
+    facts = {"the call": what} | {name: portable_text(value) for name, value in claim.facts.items()}
+    digest = int.from_bytes(hashlib.blake2b(repr(sorted(facts.items())).encode(), digest_size=7).digest())
+    rows = _gather_ints(group, what, [-1 if refusal else digest, *claim.counts])
+    if all(row[0] == digest for row in rows):
+        return [row[1 : 1 + len(claim.counts)] for row in rows]
+    reports = share(group, (refusal and str(refusal), facts))
+    raise SeqparError(_explain(what, reports, dist.get_process_group_ranks(group))) from refusal
+
+
+def share(group: ProcessGroup, value: object) -> list:
+    """Every rank's `value`, in the order of the group."""
+    if _is_pretended(group):
+        return [value] * group.size()
+    values = [None] * group.size()
+    with peers_alive("an exchange between hosts"):
+        dist.all_gather_object(values, value, group=_host_twins.get(group, group))
+    return values
+
+
+def portable_text(value: object) -> str:
+    """`str(value)` without the memory addresses of functions and objects, which differ between processes."""
+    return _ADDRESS.sub("", str(value))
+
+
+def fingerprint(x: Tensor) -> str:
+    """A short text that differs, but for a 2^-32 chance, when shape, dtype or any value does."""
+    data = x.detach().cpu().reshape(-1)
+    data = (data if data.stride(0) == 1 else data.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
+    return f"{x.dtype}{list(x.shape)} with checksum {zlib.crc32(data.numpy().data):08x}"
+
+
+def add_host_twin(group: ProcessGroup, timeout: timedelta | None) -> None:
+    """Give a device-only group a gloo twin, so that agreeing never waits for the device. Its members all call this."""
+    if group.size() > 1 and "cpu" not in device_types(group) and group not in _host_twins:
+        _host_twins[group] = group_beside(group, "host", backend="gloo", timeout=timeout or dist.default_pg_timeout)
+
+
+@atexit.register
+def _end_host_twins() -> None:
+    """This joins their threads, which abort the process if they free a tensor after Python has gone."""
+    for twin in filter(is_alive, _host_twins.values()):
+        dist.destroy_process_group(twin)
+    _host_twins.clear()
+
+
+@contextmanager
+def peers_alive(what: str) -> Iterator[None]:
+    """Turn the transport's report of a dead or silent peer into a message that says what to do."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, SeqparError) or not (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
+            raise
+        raise SeqparError(
+            f"Lost contact with another rank during {what}: it has died, or did not reach this call in time. Look for "
+            f"an earlier error or an out-of-memory kill on the other ranks. The transport said: {error}"
+        ) from error
+
+
+def _is_pretended(group: ProcessGroup) -> bool:
+    """In a plan's job the other ranks do not exist, and are taken to say what this one says."""
+    return dist.get_backend(group) == "fake"
+
+
+def _gather_ints(group: ProcessGroup, what: str, values: list[int]) -> list[list[int]]:
+    group = _host_twins.get(group, group)
+    types = device_types(group)
+    on_host = "cpu" in types
+    row = values + [0] * (1 + _COUNTS - len(values))
+    mine = torch.tensor([row] * group.size(), device="cpu" if on_host else types[0])
+    rows = torch.empty_like(mine)
+    with peers_alive(what):
+        # One hop to every peer, where gloo's all-gather walks a ring.
+        work = dist.all_to_all_single(rows, mine, group=group, async_op=True)
+        if on_host:
+            with suppress(RuntimeError):  # a real failure is raised again by the wait below
+                work.wait(_PATIENCE)
+            if not work.is_completed():
+                warnings.warn(
+                    f"Rank {dist.get_rank()} has waited {_PATIENCE.seconds} s for its group to reach {what}. All ranks "
+                    "must make the same calls, and must change batch size, heads, dtype or Layout at the same call.",
+                    SeqparWarning,
+                    stacklevel=2,
+                )
+        work.wait()
+    return rows.tolist()
+
+
+def _explain(what: str, reports: list[tuple[str | None, dict[str, str]]], ranks: list[int]) -> str:
+    def by_value(values: Sequence[str | None]) -> dict[str, str]:
+        holders: dict[str, list[str]] = {}
+        for rank, value in zip(ranks, values, strict=True):
+            if value is not None:
+                holders.setdefault(value, []).append(str(rank))
+        return {value: f"rank{'s' * (len(who) > 1)} {', '.join(who)}" for value, who in holders.items()}
+
+    refusals = [refusal for refusal, _ in reports]
+    if refusals[0] is not None and len(set(refusals)) == 1:
+        return refusals[0]
+    if any(refusals):
+        return "\n".join(f"On {who}: {refusal}" for refusal, who in by_value(refusals).items())
+    lines = []
+    for name in dict.fromkeys(name for _, facts in reports for name in facts):
+        values = by_value([facts.get(name, "not given") for _, facts in reports])
+        if len(values) > 1:
+            lines.append(f"  {name}: " + "; ".join(f"{value} on {who}" for value, who in values.items()))
+    return "\n".join(
+        [
+            f"Ranks disagree in {what}:",
+            *lines,
+            "The ranks of a group work on one batch together. Give them the same data and arguments: choose rows and "
+            "seed random augmentation by mesh.dp_rank, not by the global rank.",
+        ]
+    )

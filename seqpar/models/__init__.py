@@ -1,0 +1,1 @@
+"""Splitting a model: find out what is safe, write a plan, apply it."""

@@ -1,0 +1,140 @@
+"""Steps 2 and 3: follow the sequence forward to find what runs on shards, then back to find what each needs."""
+
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from seqpar.models.graph.capture import Captured
+from seqpar.models.graph.nodes import Frame, Split, example, operands, shape
+from seqpar.models.graph.rules import RESULT, Way, sequence_in, way_through
+from seqpar.models.graph.watch import ATTENTION, DROPOUT
+
+aten = torch.ops.aten
+# The operations that start to run on shards. Whatever comes before them can be had whole or in part for nothing.
+_WORK = (
+    aten.embedding.default,
+    aten.mm.default,
+    aten.addmm.default,
+    aten.bmm.default,
+    aten.baddbmm.default,
+    ATTENTION,
+    DROPOUT,
+)
+# These read a tensor's description and none of its values.
+SIZE_QUERIES = aten.sym_size.int, aten.sym_numel.default, aten._assert_tensor_metadata.default
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The forms in which one node's value is wanted."""
+
+    whole_for: list[Node]  # the users that want all of it
+    parts: dict[Split, Way | None]  # each with the way to compute it alone, or None to cut it from the whole
+
+
+def follow(captured: Captured) -> dict[Node, Way]:
+    """The nodes that run on shards, each with its way."""
+    sharded: dict[Node, Way] = {}
+    # Where the tokens are, also in tensors that are whole.
+    tokens = {node: Split(dim, Frame(captured.length)) for node, dim in captured.token_dims.items()}
+
+    def gathered_elements(node: Node, way: Way) -> int:
+        moved = [
+            x for x, wanted in zip(operands(node), way.operands, strict=True) if held(sharded, x) not in (None, wanted)
+        ]
+        sizes = [math.prod(shape(x), start=captured.length**0) for x in moved]
+        return sum(int(size.subs(dict.fromkeys(size.free_symbols, captured.example_length))) for size in sizes)
+
+    for node in captured.module.graph.nodes:
+        if node.op != "call_function" or example(node) is None:
+            continue
+        ways = [
+            (x, way)
+            for index, x in enumerate(operands(node))
+            if x in tokens and (way := way_through(node, index, tokens[x])) is not None
+        ]
+        forced = [way for x, way in ways if held(sharded, x)]
+        free = [way for _, way in ways if way.kind in ("per token", "attention")]
+        if forced:
+            sharded[node] = min(forced, key=lambda way, node=node: gathered_elements(node, way))  # type: ignore[misc]
+        elif free and node.target in _WORK and not any(held(sharded, x) for x in operands(node)):
+            sharded[node] = free[0]
+        way = sharded.get(node) or next(iter(free), None)
+        found = (way and way.result) or _guess(node, captured)
+        if found is not None:
+            tokens[node] = found
+    return sharded
+
+
+def held(sharded: dict[Node, Way], node: Node) -> Split | None:
+    """How a node's value is split, if it exists only in shards."""
+    return sharded[node].result if node in sharded else None
+
+
+def _guess(node: Node, captured: Captured) -> Split | None:
+    """Any guess is safe: it only proposes where to cut a whole tensor, and the rules decide if that may be done."""
+    for dim, size in enumerate(shape(node)):
+        factor, rest = size.as_content_primitive()
+        if (frame := sequence_in(rest, captured.length)) is not None and factor.is_Integer:
+            return Split(dim, frame, outer=int(factor))
+    return None
+
+
+def trace_needs(
+    nodes: list[Node], sharded: dict[Node, Way], wanted: Iterable[tuple[Node, Split | None]], given: Iterable[Node] = ()
+) -> dict[Node, Needs]:
+    """What it takes to have the `wanted` values. The masks of the attention nodes in `given` come from elsewhere."""
+    needs: dict[Node, Needs] = {}
+    given = set(given)
+
+    def want(node: Node, split: Split | None, user: Node) -> None:
+        need = needs.setdefault(node, Needs([], {}))
+        if split is None or held(sharded, node) not in (None, split):
+            need.whole_for.append(user)
+        if split is not None and split not in need.parts:
+            need.parts[split] = None if node in sharded else _way_to_part(node, split, sharded)
+            if node not in sharded and need.parts[split] is None:
+                need.whole_for.append(user)
+
+    for node, split in wanted:
+        want(node, split, node)
+    for node in reversed(nodes):
+        if node not in needs or is_known_number(node):
+            continue
+        tensors, need = operands(node), needs[node]
+        if node in sharded:
+            runs = [sharded[node].operands]
+        else:
+            runs = [way.operands for way in need.parts.values() if way] + [(None,) * len(tensors)] * bool(
+                need.whole_for
+            )
+        for splits in runs:
+            for x, split in list(zip(tensors, splits, strict=True))[: 3 if node in given else None]:
+                want(x, split, node)
+        for number in set(node.all_input_nodes) - set(tensors):
+            want(number, None, node)
+    return needs
+
+
+def is_known_number(node: Node) -> bool:
+    """Whether a node is a number that follows from the length alone."""
+    value = node.meta.get("val")
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return node.target in SIZE_QUERIES and value.node.has_hint()
+    return node.target in SIZE_QUERIES
+
+
+def _way_to_part(node: Node, split: Split, sharded: dict[Node, Way]) -> Way | None:
+    """How to compute only a part of a tensor that could be had whole."""
+    # A second run of dropout would drop other units.
+    if node.op != "call_function" or node.target in (DROPOUT, ATTENTION):
+        return None
+    if node.target is operator.getitem:
+        (parent,) = operands(node)
+        if parent in sharded or _way_to_part(parent, split, sharded) is None:
+            return None
+    return way_through(node, RESULT, split)

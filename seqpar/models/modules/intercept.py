@@ -1,0 +1,185 @@
+"""Sending a module's calls of torch's attention functions to seqpar, in forward and in any recomputation."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.overrides import TorchFunctionMode
+
+from seqpar._compat.torch import could_nest, function_modes, next_node_number, node_number, pytree, saved_tensor_hooks
+from seqpar._runtime.agreement import Claim, agree
+from seqpar._runtime.autograd_walk import nodes_behind
+from seqpar.collectives import all_gather
+from seqpar.errors import SeqparError
+from seqpar.layout import Layout
+from seqpar.mesh import Mesh
+from seqpar.parallel.attention import attention
+
+_MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
+
+
+class Intercept(TorchFunctionMode):
+    """Active for one forward pass. It also turns off the fused inference path of nn.TransformerEncoderLayer."""
+
+    def __init__(self, layout: Layout | None, kv_layout: Layout | None, mesh: Mesh, route: str = "auto") -> None:
+        super().__init__()
+        self.layout, self.kv_layout, self.mesh, self.route = layout, kv_layout, mesh, route
+        self._first_node, self._autograd_state = next_node_number(), _autograd_state()
+        self.under_checkpoint = False
+
+    @staticmethod
+    def active() -> "Intercept | None":
+        return next((mode for mode in reversed(function_modes()) if isinstance(mode, Intercept)), None)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention:
+            return self._sdpa(*args, **kwargs)
+        if func is F.multi_head_attention_forward:
+            return self._multi_head(**_MULTI_HEAD.bind(*args, **kwargs).arguments)
+        if func is could_nest:  # nn.TransformerEncoder asks before its fused path, with a mask of all tokens
+            return False
+        if func in (torch.autograd.backward, torch.autograd.grad):  # a reentrant checkpoint, which may hold others
+            self.resume_in_backward(args[0], first_node=0)
+        return func(*args, **kwargs)
+
+    def resume_in_backward(self, outputs: Any, first_node: int | None = None) -> None:
+        """Be active while the autograd nodes behind `outputs` run, since any of them may set off a recomputation.
+
+        Each node gets its own forward's layout this way, whatever the kind of checkpoint.
+        """
+
+        def enter(grads: Any) -> None:
+            self.__enter__()
+
+        def leave(grads: Any, upstream: Any) -> None:
+            self.__exit__(None, None, None)
+
+        def is_inner(node: Node) -> bool:
+            first = self._first_node if first_node is None else first_node
+            return bool(node.next_functions) and node_number(node) >= first
+
+        for node in nodes_behind(pytree.tree_leaves(outputs), is_inner):
+            node.register_prehook(enter)
+            node.register_hook(leave)
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor | None, same_tokens: bool | None, **options: Any
+    ) -> Tensor:
+        """`key_bias` is a mask [B, N, 1, keys] over this rank's keys or over all of them."""
+        self.under_checkpoint |= _autograd_state() != self._autograd_state
+        kv_layout = self._layout_of_keys(k, same_tokens)
+        if key_bias is not None:
+            keys, mask = kv_layout or self.layout, options["attn_mask"]
+            if keys is None:
+                key_bias = all_gather(key_bias, -1, mesh=self.mesh)
+            else:
+                key_bias = keys.gather(keys.shard(key_bias, -1) if key_bias.shape[-1] == keys.seq_len else key_bias, -1)
+            options["attn_mask"] = key_bias if mask is None else _added(mask, key_bias)
+        return attention(q, k, v, self.layout, kv_layout=kv_layout, mesh=self.mesh, route=self.route, **options)
+
+    def _layout_of_keys(self, k: Tensor, same_tokens: bool | None) -> Layout | None:
+        """`kv_layout` if this call is the cross attention that it was passed for, else None."""
+        own, other = self.layout, self.kv_layout
+        if own is None or other is None or repr(own) == repr(other):
+            return other if own is None else None
+        if own.shard_lens == other.shard_lens:
+            if same_tokens is None:
+                raise SeqparError(
+                    "layout and kv_layout have one length, so self and cross attention cannot be told apart. Call "
+                    "seqpar.attention in this module instead."
+                )
+            return None if same_tokens else other
+        if all(a != b for a, b in zip(own.shard_lens, other.shard_lens, strict=True)):
+            return other if k.shape[2] == other.local_len else None
+        lengths = agree(self.mesh.sp_group, "a wrapped module's attention", lambda: Claim({}, [k.shape[2]]))
+        return other if tuple(length for (length,) in lengths) == other.shard_lens else None
+
+    def _sdpa(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        if query.ndim == 3:  # one head
+            mask = attn_mask[:, None] if attn_mask is not None and attn_mask.ndim == 3 else attn_mask
+            return self._sdpa(query[:, None], key[:, None], value[:, None], mask, dropout_p, is_causal, scale)[:, 0]
+        by_key = attn_mask is not None and attn_mask.shape[-2] == 1 and (attn_mask.shape[-1] != 1 or key.shape[2] == 1)
+        key_bias, mask = (attn_mask, None) if by_key else (None, attn_mask)
+        return self.attend(
+            query, key, value, key_bias, None, causal=is_causal, scale=scale, dropout_p=dropout_p, attn_mask=mask
+        )
+
+    def _multi_head(self, query: Tensor, key: Tensor, value: Tensor, num_heads: int, **a: Any) -> tuple[Tensor, Any]:
+        """The inputs are [S_local, B, D]; nn.MultiheadAttention has made its masks additive."""
+        if query.ndim != 3 or any(a.get(name) is not None for name in ("bias_k", "bias_v", "static_k", "static_v")):
+            raise SeqparError("A wrapped nn.MultiheadAttention needs batched inputs, and add_bias_kv=False.")
+        separate = a.get("use_separate_proj_weight")
+        weights = [a[f"{name}_proj_weight"] for name in "qkv"] if separate else a["in_proj_weight"].chunk(3)
+        biases = [None] * 3 if a["in_proj_bias"] is None else a["in_proj_bias"].chunk(3)
+        q, k, v = (
+            rearrange(F.linear(x.transpose(0, 1), weight, bias), "b s (n h) -> b n s h", n=num_heads)
+            for x, weight, bias in zip((query, key, value), weights, biases, strict=True)
+        )
+        causal, padding = bool(a.get("is_causal")), _additive(a.get("key_padding_mask"), q)
+        # As in torch, is_causal promises that attn_mask is the causal mask.
+        mask = None if causal else _additive(a.get("attn_mask"), q)
+        out = self.attend(
+            q,
+            k,
+            v,
+            None if padding is None else padding[:, None, None],
+            query is key,
+            causal=causal,
+            dropout_p=a["dropout_p"] if a.get("training", True) else 0.0,
+            attn_mask=mask.unflatten(0, (-1, num_heads)) if mask is not None and mask.ndim == 3 else mask,
+            # One more key and value of zeros is a sink whose score is 0.
+            sinks=q.new_zeros(num_heads) if a["add_zero_attn"] else None,
+        )
+        out = F.linear(rearrange(out, "b n s h -> b s (n h)"), a["out_proj_weight"], a["out_proj_bias"])
+        return out.transpose(0, 1), _NoWeights() if a.get("need_weights", True) else None
+
+
+class _NoWeights:
+    """need_weights is on by default and its result is rarely read, so the refusal waits for the reading."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise SeqparError("Attention weights never exist as a whole in a wrapped module. Pass need_weights=False.")
+
+    __getitem__ = __add__ = __radd__ = __mul__ = __rmul__ = __matmul__ = _refuse
+    __torch_function__ = classmethod(_refuse)  # type: ignore[var-annotated, arg-type]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        self._refuse()
+
+
+def _additive(mask: Tensor | None, like: Tensor) -> Tensor | None:
+    """From nn.MultiheadAttention's convention, in which true hides."""
+    if mask is None or mask.is_floating_point():
+        return mask
+    return torch.zeros_like(mask, dtype=like.dtype).masked_fill(mask, -torch.inf)
+
+
+def _added(mask: Tensor, key_bias: Tensor) -> Tensor:
+    if mask.shape[-1] != key_bias.shape[-1]:
+        raise SeqparError(f"attn_mask has shape {list(mask.shape)}. Pass the whole sequence's, or is_causal=True.")
+    return mask + key_bias
+
+
+def _autograd_state() -> object:
+    """A reentrant checkpoint turns gradients off, and the other kind installs hooks."""
+    return torch.is_grad_enabled(), saved_tensor_hooks()

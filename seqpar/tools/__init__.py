@@ -1,0 +1,1 @@
+"""The work behind `seqpar check`, `seqpar plan` and `seqpar bench`."""

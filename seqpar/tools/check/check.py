@@ -1,0 +1,164 @@
+"""`seqpar.check`."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from seqpar._compat.torch import group_of_one
+from seqpar._runtime.randomness import seeded
+from seqpar.errors import SeqparError
+from seqpar.layout import Layout
+from seqpar.mesh import Mesh, MeshLike, as_default, resolve
+from seqpar.models.graph.auto import driver_of
+from seqpar.models.modules.wrap import is_wrapped, wrap
+from seqpar.models.parallelize import parallelize
+from seqpar.tools.check import rewritten
+from seqpar.tools.check.compare import Pair, Row, any_loss, compare, same_on_all_ranks
+
+
+@dataclass(frozen=True)
+class Report:
+    """True if every batch was exact. Printing it gives a table."""
+
+    rows: list[Row]
+    rewrite: str = ""  # what auto_parallelize did, if that was checked
+
+    def __bool__(self) -> bool:
+        return all(row.verdict == "exact" for row in self.rows)
+
+    def __str__(self) -> str:
+        lines = [f"{'batch':<12}{'result':<9}{'loss error':<12}{'grad error':<12}first difference"]
+        for row in self.rows:
+            errors = "".join(f"{'-' if x is None else f'{x:.1e}':<12}" for x in (row.loss_error, row.gradient_error))
+            lines.append(f"{row.batch:<12}{row.verdict:<9}{errors}{row.detail}".rstrip())
+        return "\n".join([*lines, self.rewrite]).rstrip()
+
+
+def check(
+    model: nn.Module,
+    example: Tensor | Mapping[str, Any] | None = None,
+    *,
+    seq_dims: Mapping[str, int | Sequence[int]] | None = None,
+    dim: int = 1,
+    seq_len: int = 32,
+    tolerance: float = 1e-3,
+    mesh: MeshLike | None = None,
+) -> Report:
+    """Compare the loss and gradients of `model` split over the SP group with those on one rank. All ranks call this.
+
+    It tries a plain, an odd-length, a padded and a packed batch, on copies of the model in eval mode and at least
+    float32. A Hugging Face model gets `seq_len` random tokens. Any other module needs a whole `example` input, whose
+    tokens, and its output's, lie along `dim`; it is called with `layout=` if it takes that, else through `wrap`.
+
+    With `seq_dims`, or for a model that `auto_parallelize` returned, it checks that path, at an even and an odd length.
+    `example` is then the first argument of forward, or all of them by name.
+    """
+    mesh = resolve(mesh)
+    if mesh.sp_size == 1:
+        raise SeqparError("check needs at least two ranks in the SP group. Launch with torchrun --nproc-per-node 2.")
+    if example is None and not hasattr(model, "config"):
+        raise SeqparError(
+            f"check cannot make up inputs for a {type(model).__name__}. Pass one: check(module, x, dim=1)."
+        )
+    if seq_dims is not None or driver_of(model) is not None:
+        return Report(*rewritten.rows(model, example, seq_dims, seq_len, tolerance, mesh))
+    if isinstance(example, Mapping):
+        raise SeqparError("check got its example by name, which is for auto_parallelize. Pass seq_dims= too.")
+    length = seq_len if example is None else example.shape[dim]
+    if length < 8 or (example is not None and (example.ndim < 2 or dim % example.ndim > 1)):
+        raise SeqparError(f"check got {length} tokens along dim={dim}. It needs 8 or more, in dim 0 or 1 of a batch.")
+    whole, example = same_on_all_ranks(model, example, mesh)
+    with seeded(mesh.device, 0):
+        try:
+            pairs = list(
+                _text_pairs(whole, length, mesh)
+                if example is None
+                else _module_pairs(whole, example, dim % example.ndim, mesh)
+            )
+        except SeqparError as error:
+            return Report([Row("any", "refused", detail=str(error))])
+        return Report([compare(name, pair, layout, tolerance) for name, pair, layout in pairs])
+
+
+def _layouts(rows: int, length: int, mesh: Mesh) -> dict[str, Layout]:
+    length -= length % 2
+    padding = torch.ones(rows, length, dtype=torch.bool)
+    padding[0, :3] = padding[-1, -length // 3 :] = False
+    documents = [[3, length // 2, length // 2 - 3] if row % 2 == 0 else [length - 2, 2] for row in range(rows)]
+    return {
+        "plain": Layout(length, mesh=mesh),
+        "odd length": Layout(length - 1, mesh=mesh),
+        "padded": Layout(length, padding_mask=padding, mesh=mesh),
+        "packed": Layout(length, documents, mesh=mesh),
+    }
+
+
+def _text_pairs(whole: Any, length: int, mesh: Mesh) -> Iterator[tuple[str, Pair, Layout]]:
+    from seqpar.models.transformers.model import restore
+    from seqpar.models.transformers.samples import ordinary_tokens
+
+    accepted = inspect.signature(whole.forward).parameters
+    if "input_ids" not in accepted and not hasattr(whole, "get_base_model"):
+        raise SeqparError(f"check makes up text, and {type(whole).__name__} takes no input_ids.")
+    split = parallelize(copy.deepcopy(whole), mesh=mesh)
+    restore(whole)
+    for name, layout in _layouts(2, length, mesh).items():
+        ids, real = ordinary_tokens(whole.config, (2, layout.seq_len)), layout.padding_mask
+        batch: dict[str, Any] = {"input_ids": ids}
+        if real is not None:
+            batch["attention_mask"] = real.long()
+        if layout.doc_lens is not None:
+            if "position_ids" not in accepted and not hasattr(whole, "get_base_model"):
+                continue
+            batch["position_ids"] = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in layout.doc_lens])
+        if whole.get_output_embeddings() is not None:
+            # What a padded place predicts is unspecified.
+            batch["labels"] = ids if real is None else ids.masked_fill(~(real & real.roll(1, 1)), -100)
+        batch = {key: x.to(mesh.device) for key, x in batch.items()}
+        if hasattr(whole.config.get_text_config(), "use_cache"):
+            batch["use_cache"] = False  # with a cache, transformers does not see packed documents
+        yield (
+            name,
+            Pair(split, whole, partial(_text_loss, split, batch, real), partial(_text_loss, whole, batch, real)),
+            layout,
+        )
+
+
+def _text_loss(model: nn.Module, batch: dict[str, Any], real: Tensor | None) -> Tensor:
+    output = model(**batch)[0]
+    return output if "labels" in batch else any_loss(output, real if output.ndim == 3 else None)
+
+
+def _module_pairs(module: nn.Module, example: Tensor, dim: int, mesh: Mesh) -> Iterator[tuple[str, Pair, Layout]]:
+    alone = Mesh.from_group(group_of_one())
+    takes_layout = "layout" in inspect.signature(module.forward).parameters
+    example = example.float() if example.is_floating_point() and example.element_size() < 4 else example
+
+    def on(where: Mesh) -> nn.Module:
+        # With wrap's own refusal out of the way, the comparison can name the layer at fault.
+        twin = copy.deepcopy(module)
+        return twin if takes_layout and not is_wrapped(twin) else wrap(twin, verify=False, mesh=where)
+
+    def loss(run: Callable[..., Any], x: Tensor, layout: Layout) -> Tensor:
+        with as_default(layout.mesh):  # for a module that calls seqpar with no mesh or layout
+            y = run(layout.shard(x, dim), layout=layout)
+        return any_loss(layout.gather(y if isinstance(y, Tensor) else y[0], dim).movedim(dim, 1), layout.padding_mask)
+
+    split, single = on(mesh), on(alone)
+    layouts = (_layouts(example.shape[1 - dim], example.shape[dim], where) for where in (mesh, alone))
+    for (name, layout), solo in zip(next(layouts).items(), next(layouts).values(), strict=True):
+        x = example.narrow(dim, 0, layout.seq_len)
+        # Where the untouched module can be the reference, it is.
+        untouched = not takes_layout and not any(map(is_wrapped, module.modules())) and name in ("plain", "odd length")
+        run = (lambda x, layout: module(x)) if untouched else single
+        yield (
+            name,
+            Pair(split, module if untouched else single, partial(loss, split, x, layout), partial(loss, run, x, solo)),
+            layout,
+        )

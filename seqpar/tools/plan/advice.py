@@ -1,0 +1,73 @@
+"""What to tell someone whose run has run out of memory."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import suppress
+
+import torch
+from filelock import FileLock
+
+from seqpar._runtime.world import local_ranks
+from seqpar.train.config import Config
+
+_LAUNCHERS = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LOCAL_SIZE", "MASTER_ADDR", "MASTER_PORT"
+_PATIENCE = 300
+_IN_GENERAL = (
+    "Try memory.save=true, parallel.engine=fsdp, more ranks per sequence or a shorter data.seq_len. `seqpar plan` "
+    "compares them."
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The CPU allocator raises a plain RuntimeError.
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+def advice(config: Config, device: torch.device, ranks: int) -> str:
+    """Plan this run in a process of its own. Of the ranks that ask, one works and the others read its answer."""
+    with suppress(OSError, subprocess.SubprocessError, ValueError), FileLock(config.folder / "advice.lock", _PATIENCE):
+        answer, run = config.folder / "advice.txt", config.folder / "advice.yaml"
+        settings = config.model_dump_json()
+        if not (run.exists() and answer.exists() and run.read_text(encoding="utf-8") == f"# {ranks} ranks\n{settings}"):
+            answer.unlink(missing_ok=True)
+            run.write_text(f"# {ranks} ranks\n{settings}", encoding="utf-8")
+            answer.write_text(_plan(config, str(run), device, ranks), encoding="utf-8")
+        return answer.read_text(encoding="utf-8")
+    return _IN_GENERAL
+
+
+def capacity(device: torch.device, sharing: int) -> int:
+    """The bytes that one rank may use, on a machine that `sharing` ranks share."""
+    if device.type != "cpu":
+        return torch.get_device_module(device).get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // sharing
+
+
+def _plan(config: Config, run: str, device: torch.device, ranks: int) -> str:
+    local = local_ranks()
+    memory, host = capacity(device, local), capacity(torch.device("cpu"), local)
+    command = [sys.executable, "-m", "seqpar", "plan", run, "--json", "--top=2", f"--devices={ranks}"]
+    command += [
+        f"--memory={memory}",
+        f"--host-memory={host}",
+        f"--per-node={local}",
+        *["--cpu"] * (device.type == "cpu"),
+    ]
+    alone = {name: value for name, value in os.environ.items() if name not in _LAUNCHERS} | {"CUDA_VISIBLE_DEVICES": ""}
+    for extra in ([], ["--longest"]):
+        result = subprocess.run(command + extra, capture_output=True, text=True, env=alone, timeout=_PATIENCE)
+        options = json.loads(result.stdout)["options"] if result.returncode == 0 else []
+        if options:
+            lines = [
+                f"\n  {' '.join(o['overrides'])}  ({o['bytes']['total'] / 1e9:,.2f} GB)"
+                for o in options
+                if o["overrides"]
+            ]
+            lead = f"Nothing fits {config.data.seq_len:,} tokens. " * bool(extra)
+            if len(lines) < len(options):
+                lead = "These settings should fit, so look for other programs on the device. "
+            others = f"With {memory / 1e9:,.2f} GB for each rank, these overrides are predicted to fit:"
+            return lead + (others + "".join(lines) if lines else _IN_GENERAL)
+    return _IN_GENERAL

@@ -1,0 +1,155 @@
+"""The longest sequence that fits, and the fastest ways to train on a given one."""
+
+import json
+import math
+import sys
+from dataclasses import astuple, dataclass, replace
+from typing import Any
+
+from seqpar.mesh import init
+from seqpar.tools.plan.cluster import MEMORY, Choice, Cluster
+from seqpar.tools.plan.timing import Clock, Cost
+from seqpar.tools.plan.tracing import Footprint, Tracer
+from seqpar.train.config import Config
+
+# Tracing takes seconds, so a choice is passed over if one like it predicts that it needs this much of the memory.
+_HOPELESS = 1.15
+_MOST_TRACES = 12
+# For the longest: how far a trace aims past the edge, and the widest ratio of lengths to draw a line over.
+_OVERSHOOT, _NEAR = 1.1, 1.5
+
+
+@dataclass(frozen=True)
+class Option:
+    choice: Choice
+    config: Config
+    footprint: Footprint
+    cost: Cost
+
+    def changes_to(self, start: Config) -> list[str]:
+        """The overrides that turn `start` into this run."""
+        before, after = (each.model_dump(mode="json") for each in (start, self.config))
+        return [
+            f"{section}.{key}={value if isinstance(value, str) else json.dumps(value)}"
+            for section in ("parallel", "memory", "train", "data")
+            for key, value in after[section].items()
+            if value != before[section][key]
+        ]
+
+
+class Planner:
+    """Use it inside a `fake_job` of `cluster.devices` ranks."""
+
+    def __init__(self, config: Config, architecture: Any, cluster: Cluster) -> None:
+        self.config, self.cluster, self.tracer = config, cluster, Tracer(config, architecture, cluster)
+        self.clock = Clock(self.tracer)
+
+    def option(self, choice: Choice, seq_len: int) -> Option:
+        return self._option(choice, seq_len, self.tracer.trace(choice.applied_to(self.config, seq_len)))
+
+    def fits(self, footprint: Footprint) -> bool:
+        return footprint.total <= self.cluster.usable and footprint.host <= self.cluster.host_memory
+
+    def ranked(self, seq_len: int, count: int) -> list[Option]:
+        """The fastest that fit, at most one for each split of the devices."""
+        choices = sorted(self._choices(), key=lambda choice: -self._cost(choice, seq_len).tokens_per_second)
+        options: list[Option] = []
+        seen: dict[str, list[Option]] = {name: [] for name in MEMORY}
+        for choice in choices:
+            if len(options) == count or (options and sum(map(len, seen.values())) >= _MOST_TRACES):
+                break
+            taken = any((o.choice.ulysses, o.choice.ring) == (choice.ulysses, choice.ring) for o in options)
+            if not taken and self._at_least(choice, seen) <= _HOPELESS * self.cluster.usable:
+                seen[choice.memory].append(option := self.option(choice, seq_len))
+                options += [option] * self.fits(option.footprint)
+        return options
+
+    def longest(self, memory: str, limit: int | None = None) -> Option | None:
+        """With all devices on one sequence; None if not even a short one fits.
+
+        The peak is the largest of several moments, each linear in the length. So between two traces it lies on or
+        below the line that joins them, and two on either side of the edge are enough.
+        """
+        devices = self.cluster.devices
+        ulysses = self._widths(devices)[0]
+        choice = Choice(ulysses, devices // ulysses, 1, "fsdp" if devices > 1 else "ddp", memory)
+        if (state := self.tracer.state(choice.engine).total) >= self.cluster.usable:
+            return None
+
+        def rounded(length: float) -> int:
+            step = devices * 128
+            return min(max(int(length) // step, 1) * step, limit or sys.maxsize)
+
+        traces: dict[int, Footprint] = {}
+        length = rounded(self._first_guess(memory, self.cluster.usable - state))
+        while length not in traces:
+            traces[length] = used = self.tracer.trace(choice.applied_to(self.config, length))
+            low = max((n for n, each in traces.items() if self.fits(each)), default=0)
+            high = min((n for n, each in traces.items() if not self.fits(each)), default=0)
+            if low and high:
+                length = max(rounded(low + (high - low) * self._room(traces[low], traces[high])), low)
+                if high < _NEAR * low or len(traces) >= _MOST_TRACES:
+                    return self._option(choice, length, _between(traces[low], traces[high], length - low, high - low))
+            elif not 1 <= (scale := self._room(replace(used, kept=0, working=0, host=0), used)) < 1.01:
+                # Some of the peak does not grow with the length, so the edge is further off than this scale says.
+                length = rounded(length * min(scale, 100) * (_OVERSHOOT if low else 1 / _OVERSHOOT))
+        return self._option(choice, low, traces[low]) if low else None
+
+    def _first_guess(self, memory: str, free: float) -> float:
+        """From the hidden states that layers keep, and some for one layer's work."""
+        train, layers = self.config.train, self.tracer.layers
+        hidden = self.tracer.text.hidden_size * (2 if train.dtype == "bfloat16" else 4)
+        per_token = hidden * train.micro_batch_size / self.cluster.devices
+        if MEMORY[memory].offload is None:
+            return free / (per_token * (layers / 2 + 16))
+        return min(free / 16, self.cluster.host_memory / layers) / per_token
+
+    def _room(self, start: Footprint, end: Footprint) -> float:
+        """How far one can go along the line from `start` to `end`, which is 1, until the device or its host is full."""
+        limits = (self.cluster.usable, start.total, end.total), (self.cluster.host_memory, start.host, end.host)
+        return min(((limit - a) / (b - a) for limit, a, b in limits if b > a), default=math.inf)
+
+    def _option(self, choice: Choice, seq_len: int, footprint: Footprint) -> Option:
+        return Option(choice, choice.applied_to(self.config, seq_len), footprint, self._cost(choice, seq_len))
+
+    def _cost(self, choice: Choice, seq_len: int) -> Cost:
+        config = choice.applied_to(self.config, seq_len)
+        mesh = init(choice.sp, choice.ring, overlap=config.parallel.overlap, device="cpu")
+        return self.clock.cost(choice, config, self.tracer.chunks(config, mesh))
+
+    def _widths(self, sp: int) -> list[int]:
+        """The Ulysses sizes worth trying: the widest within a node and the heads, the widest of all, and none."""
+        heads = self.clock.heads
+        widths = [n for n in range(min(sp, heads), 0, -1) if sp % n == 0]
+        even = [n for n in widths if math.ceil(heads / n) * n <= 1.15 * heads]
+        return list(dict.fromkeys([next(n for n in even if self.cluster.per_node % n == 0), even[0], 1]))
+
+    def _choices(self) -> list[Choice]:
+        devices = self.cluster.devices
+        return [
+            Choice(ulysses, sp // ulysses, devices // sp, engine, memory)
+            for sp in range(1, devices + 1)
+            if devices % sp == 0
+            for ulysses in self._widths(sp)
+            for engine in ("ddp", "fsdp")[: 1 + (devices > 1)]
+            for memory in MEMORY
+            if not (self.cluster.cpu and MEMORY[memory].offload)
+        ]
+
+    def _at_least(self, choice: Choice, seen: dict[str, list[Option]]) -> float:
+        """A guess from below, from the traces of the same memory settings."""
+        state = self.tracer.state(choice.engine).total
+        guesses = [
+            (o.footprint.kept + o.footprint.working * (o.choice.sp >= choice.sp) / 2) * o.choice.sp / choice.sp
+            for o in seen[choice.memory]
+        ]
+        same = [
+            o.footprint.total - o.footprint.state
+            for o in seen[choice.memory]
+            if o.choice.sp >= choice.sp and o.choice.engine in ("ddp", choice.engine)
+        ]
+        return state + max(guesses + same, default=0)
+
+
+def _between(start: Footprint, end: Footprint, part: int, whole: int) -> Footprint:
+    return Footprint(*(a + (b - a) * part // whole for a, b in zip(astuple(start), astuple(end), strict=True)))

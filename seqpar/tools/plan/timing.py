@@ -1,0 +1,126 @@
+"""Bytes on the wire and the time of a step, by arithmetic, for one causal document in each sequence."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from seqpar.kernels import Mask
+from seqpar.memory.settings import checkpoint_of
+from seqpar.models.transformers.anatomy import Anatomy
+from seqpar.partition.division import Holdings
+from seqpar.partition.heads import split_heads
+from seqpar.partition.order import shard_runs
+from seqpar.partition.routes import Route, Widths, choose, routes
+from seqpar.partition.runs import in_every_row
+from seqpar.partition.spans import split_evenly
+from seqpar.tools.plan.cluster import Choice
+from seqpar.tools.plan.tracing import Tracer
+from seqpar.train.config import Config
+from seqpar.train.prepare import memory_settings
+
+# A backward pass costs two forward ones, and half as much again in a fused attention kernel.
+_DENSE, _ATTENTION = 3.0, 3.5
+_RERUNS = {"off": 0.0, "keep_attention": 0.0, "layers": 1.0, "halves": 1.5}
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of one optimizer step. `sent` is what the busiest rank sends."""
+
+    sent: float
+    seconds: float
+    tokens_per_second: float
+    routes: tuple[str, ...]  # those that its kinds of layer take
+
+
+class Clock:
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer, text, model = tracer, tracer.text, tracer.whole
+        self.heads = text.num_attention_heads
+        self.kv_heads = getattr(text, "num_key_value_heads", None) or self.heads
+        self.head_size = getattr(text, "head_dim", None) or text.hidden_size // self.heads
+        self.windows = _windows(text, tracer.layers)
+        experts = next(
+            (n for name in ("num_local_experts", "num_experts", "n_routed_experts") if (n := getattr(text, name, 0))), 1
+        )
+        active = (getattr(text, "num_experts_per_tok", None) or experts) / experts
+        layers = Anatomy(model).stack.named_parameters()
+        self.per_token = sum(p.numel() * (active if ".experts." in name else 1) for name, p in layers)
+        self.output = model.get_output_embeddings().weight.numel()
+        self.parameters = sum(p.numel() for p in model.parameters())
+        self.trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+
+    def cost(self, choice: Choice, config: Config, chunks: int) -> Cost:
+        cluster, train, settings = self.tracer.cluster, config.train, memory_settings(config)
+        length, layers, width = config.data.seq_len, self.tracer.layers, 2 if train.dtype == "bfloat16" else 4
+        tokens, reruns = train.micro_batch_size * length / choice.sp, _RERUNS[checkpoint_of(settings)]
+        share = split_heads(self.heads, self.kv_heads, choice.ulysses)[0]
+        member = tokens * choice.ulysses
+
+        # Tiles run again in backward, which is then also a checkpoint's second run.
+        dense_passes = _DENSE + max(reruns, bool(settings.tile_layers))
+        dense = 2 * tokens * (self.per_token * dense_passes + self.output * (_DENSE + 1)) / cluster.flops
+        attention = exchanged = passed = fetched = 0.0
+        widths = Widths(self.heads, self.kv_heads, 2 * self.head_size * width)
+        call = _Call(
+            length, train.micro_batch_size, widths, choice.sp, choice.ring, chunks > 1, bool(settings.tile_layers)
+        )
+        for window, count in self.windows.items():
+            route, repeats = _route(call, window, config.parallel.route), count * (1 + reruns / 2)
+            attention += count * 4 * max(route.work) * self.head_size * (_ATTENTION + reruns) / cluster.flops
+            if route.name in ("halo", "balanced"):
+                fetched += repeats * max(route.sent)
+                continue
+            in_member = 2 * (member - tokens) * (len(share.q) + len(share.kv)) * widths.head_bytes
+            in_member = min(in_member, max(route.sent)) if route.name == "ring" else max(route.sent)
+            exchanged += repeats * in_member
+            passed += count * (1 + reruns / 3) * (max(route.sent) - in_member)
+        others = 1 - 1 / cluster.devices
+        if choice.engine == "fsdp":
+            each_pass, each_step = others * ((2 + (reruns > 1) / 2) * width * self.parameters + 4 * self.trained), 0.0
+        else:
+            each_pass, each_step = 0.0, others * 8 * self.trained
+        parked = 2 * layers * tokens * self.tracer.text.hidden_size * width * bool(settings.offload)
+
+        def link(ranks: int) -> float:
+            return cluster.node_link if ranks <= cluster.per_node else cluster.network
+
+        exchange, work = exchanged / link(choice.ulysses), dense + attention
+        hidden = min(exchange * (1 - 1 / min(chunks, len(share.q))), attention)
+        one_pass = work + exchange - hidden + max(passed / link(choice.sp) - attention, 0) + fetched / link(choice.sp)
+        one_pass = max(one_pass, each_pass / link(cluster.devices), parked / cluster.host_link)
+        passes = -(-train.batch_size // (train.micro_batch_size * choice.dp))
+        seconds = passes * one_pass + max(each_step / link(cluster.devices) - work * 2 / 3, 0)
+        sent = passes * (exchanged + passed + fetched + each_pass) + each_step
+        taken = dict.fromkeys(_route(call, window, config.parallel.route).name for window in self.windows)
+        return Cost(sent, seconds, train.batch_size * length / seconds, tuple(taken))
+
+
+class _Call(NamedTuple):
+    """All that an attention call's route depends on, but for its window."""
+
+    length: int
+    rows: int
+    widths: Widths
+    sp: int
+    ring: int
+    overlap: bool
+    lean: bool
+
+
+@lru_cache(maxsize=256)
+def _route(call: _Call, window: int | None, wanted: str) -> Route:
+    shards = shard_runs(split_evenly(call.length, call.sp), None, call.sp // call.ring)
+    held = [in_every_row(runs, call.rows, call.length) for runs in shards]
+    sight = Mask(call.length, call.length, causal=True, window=window).sight(call.rows)
+    found = routes(sight, Holdings(held, held), call.widths, call.ring, overlap=call.overlap)
+    cheapest = choose(found, call.widths, call.ring, lean=call.lean, dense=window is None)[0]
+    return next((route for name, route in found.items() if name == wanted), cheapest)
+
+
+def _windows(text: Any, layers: int) -> Counter[int | None]:
+    """The number of layers with each window."""
+    window = getattr(text, "sliding_window", None)
+    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * layers
+    return Counter(window if kind == "sliding_attention" else None for kind in kinds)
