@@ -2,12 +2,13 @@
 
 A round is one message to each peer, which lies token by token: each token's rows, and in each row its heads of q, k and
 v side by side. So on the way to a kernel the messages are received in place, and the results are views of one buffer.
-Messages that have to be packed borrow the memory of results that are not yet filled.
+On the way back, messages that have to be packed borrow the memory of the results.
 Tensors are passed as [B, S, N, H]. The op shows them as [B, N, S, H] views.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ from seqpar.collectives.transport import Messages, post, side_by_side, width
 # The scatter and gather indices, as dims of [B, N, S, H].
 HEADS, TOKENS = 1, 2
 Order = tuple[int, ...]
+# From this size of a row's message, each tensor travels alone in the round's batch: packing costs more than posting.
+APART_FROM_BYTES = 2 << 20
 
 
 class Split(NamedTuple):
@@ -79,8 +82,10 @@ def start(
     """Post one round. The result waits for it and gives its tensors: new ones, or those `into` which heads go back."""
     # A message is of one dtype and one run of tokens, so cross attention or a second stream takes another.
     alike: dict[object, list[int]] = {}
+    row_bytes = sum(splits[0].tokens) * splits[0].heads[-1].stop * xs[0].shape[3] * xs[0].element_size()
+    apart = row_bytes >= APART_FROM_BYTES * group.size() ** 2
     for i, (x, split) in enumerate(zip(xs, splits, strict=True)):
-        alike.setdefault((x.dtype, *split.tokens), []).append(i)
+        alike.setdefault((x.dtype, apart and i, *split.tokens), []).append(i)
     rounds = []
     for members in alike.values():
         own = [xs[i] for i in members], [splits[i] for i in members], group.rank()
@@ -92,6 +97,8 @@ def start(
             )
     outgoing = [message for each in rounds for message in each.outgoing]
     wait = post(outgoing, [message for each in rounds for message in each.incoming], group, name)
+    for each in rounds:
+        each.meanwhile()
     fills, places = [each.fill for each in rounds], [i for members in alike.values() for i in members]
 
     def finish() -> list[Tensor]:
@@ -107,6 +114,7 @@ class _Round(NamedTuple):
     outgoing: Messages
     incoming: Messages
     fill: Callable[[], list[Tensor]]  # completes the results, once the messages have passed
+    meanwhile: Callable[[], object] = tuple
 
 
 class _Spare:
@@ -129,14 +137,9 @@ def _to_heads(xs: Sequence[Tensor], splits: Sequence[Split], rank: int) -> _Roun
     own = by_peer[rank]
     whole, ys = _message(xs[0], sum(tokens), _heads_of(own))
     slots = whole.split_with_sizes(tokens)
-    spare = _Spare(slots[rank])
-
-    def fill() -> list[Tensor]:
-        _pack(own, slots[rank])
-        return ys
-
-    outgoing = [(peer, _packed(pieces, spare)) for peer, pieces in enumerate(by_peer) if peer != rank]
-    return _Round(outgoing, [(peer, slot) for peer, slot in enumerate(slots) if peer != rank], fill)
+    outgoing = [(peer, _packed(pieces, xs[0].new_empty)) for peer, pieces in enumerate(by_peer) if peer != rank]
+    incoming = [(peer, slot) for peer, slot in enumerate(slots) if peer != rank]
+    return _Round(outgoing, incoming, lambda: ys, partial(_pack, own, slots[rank]))
 
 
 def _to_tokens(
@@ -148,7 +151,7 @@ def _to_tokens(
     spare = _Spare(memory)
     for peer, pieces in enumerate(zip(*(x.split_with_sizes(tokens, 1) for x in xs), strict=True)):
         if peer != rank:
-            outgoing.append((peer, _packed(pieces, spare)))
+            outgoing.append((peer, _packed(pieces, spare.take)))
             heads = [(len(split.heads[peer]), x.shape[3]) for x, split in zip(xs, splits, strict=True)]
             message, slots = _message(xs[0], tokens[rank], heads)
             incoming.append((peer, message))
@@ -177,11 +180,11 @@ def _message(like: Tensor, tokens: int, heads: Sequence[tuple[int, int]]) -> tup
     return message, side_by_side(message.transpose(0, 1), heads)
 
 
-def _packed(pieces: Sequence[Tensor], spare: _Spare) -> Tensor:
+def _packed(pieces: Sequence[Tensor], allocate: Callable[[int], Tensor]) -> Tensor:
     if len(pieces) == 1 and (message := pieces[0].transpose(0, 1)).is_contiguous():
         return message
     shape = pieces[0].shape[1], len(pieces[0]), width(_heads_of(pieces))
-    return _pack(pieces, spare.take(math.prod(shape)).view(shape))
+    return _pack(pieces, allocate(math.prod(shape)).view(shape))
 
 
 def _pack(pieces: Sequence[Tensor], message: Tensor) -> Tensor:
