@@ -20,14 +20,14 @@ FAULTS = {
         "collectives/exchange.py", "y[:, :, head].add_(term)", "pass", "parallel/test_attention.py",
     ),
     "a label shift inside the shard": (
-        "integrations/hf/loss.py", "    return tokens.shard(targets)",
-        "    return F.pad(tokens.shard(targets)[:, :-1], (0, 1), value=IGNORED)", "integrations/test_parallelize.py",
+        "models/transformers/logits.py", "layout.shard(targets, 1)), 1)", "layout.shard(targets, 1).roll(1, 1)), 1)",
+        "integrations/test_parallelize.py",
     ),
     "a loss scale of P": (
         "train/passes.py", "weight * mesh.dp_size,", "weight * mesh.dp_size * mesh.sp_size,", "train/test_engines.py",
     ),
     "a dropped window": (
-        "integrations/hf/interface.py", "window=ticket.pattern.window,", "window=None,",
+        "models/transformers/interface.py", "        causal=causal,", "        causal=causal, window=None,",
         "integrations/test_families.py",
     ),
     "a chunk that overwrites a shared head": (
@@ -52,8 +52,14 @@ FAULTS = {
         "memory/tiles.py", "else total.add_(grad)", "else total.copy_(grad)", "memory/test_parts.py",
     ),
     "another dropout when a layer runs again": (
-        "integrations/hf/saving.py", "again = partial(_run, seed,", "again = partial(_run, seed + 1,",
+        "models/transformers/saving.py", "[0].device, seed)", "[0].device, seed, torch.is_grad_enabled())",
         "integrations/test_save_memory.py -k drops",
+    ),
+    "a softmax along the tokens that passes for per-token work": (
+        "models/rules.py", "return beside(op, op.dims())", "return beside(op, [])", "models/test_verifier.py",
+    ),
+    "a plan that outlives a change": (
+        "models/planner.py", " and each.state.holds()", "", "models/test_own_code.py",
     ),
 }  # fmt: skip
 

@@ -9,9 +9,11 @@ from seqpar.integrations.deepspeed import DistributedAttention
 from seqpar.integrations.sampler import GroupSampler
 from seqpar.layout import Layout
 from seqpar.mesh import Mesh, destroy, get_mesh, init, is_initialized
+from seqpar.models.explain import explain
 from seqpar.models.graph.auto import auto_parallelize, compile_blocks, explain_rewrite
 from seqpar.models.modules.wrap import wrap
 from seqpar.models.parallelize import parallelize
+from seqpar.models.plan import register_rule
 from seqpar.parallel.attention import attention, explain_kernel, explain_route
 from seqpar.parallel.joint import Joint
 from seqpar.parallel.module import UlyssesAttention
@@ -40,6 +42,7 @@ __all__ = [
     "collectives",
     "compile_blocks",
     "destroy",
+    "explain",
     "explain_kernel",
     "explain_rewrite",
     "explain_route",
@@ -49,6 +52,7 @@ __all__ = [
     "kernels",
     "memory",
     "parallelize",
+    "register_rule",
     "wrap",
 ]
 

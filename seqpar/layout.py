@@ -13,9 +13,10 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from seqpar._runtime.agreement import Claim, agree, fingerprint
+from seqpar._runtime.agreement import Summary, agree, fingerprint
 from seqpar._runtime.handles import behind, give_handle
 from seqpar._runtime.opaque import body, opaque
+from seqpar._runtime.stand_in import traced_as
 from seqpar.collectives.moves import Pieces
 from seqpar.errors import SeqparError
 from seqpar.mesh import Mesh, MeshLike, resolve
@@ -33,12 +34,19 @@ _cutters: WeakSet[Layout] = WeakSet()
 class Layout:
     """One batch of `seq_len` tokens per row, split over the ranks of an SP group. Building one costs no communication.
 
-    doc_lens: for each batch row, the lengths of its packed documents; a flat list holds for every row.
-    padding_mask: [B, S], true or 1 on real tokens.
-    shard_lens: the number of consecutive tokens on each rank. By default they differ by at most one.
-
     Under a ring, and without `shard_lens`, a rank's tokens are not consecutive: they are chosen, by the documents, so
     that causal work is even. Cut all tensors of a batch with the layout that their attention gets.
+
+    Args:
+        doc_lens: For each batch row, the lengths of its packed documents. A flat list holds for every row.
+        padding_mask: [B, S], true or 1 on real tokens.
+        shard_lens: The number of consecutive tokens on each rank. By default they differ by at most one.
+
+    Example:
+        >>> layout = seqpar.Layout(100, doc_lens=[40, 60])
+        >>> ids = torch.arange(100)[None]
+        >>> torch.equal(layout.gather(layout.shard(ids, 1), 1), ids)
+        True
     """
 
     seq_len: int
@@ -96,6 +104,7 @@ class Layout:
         return self.shard_lens[self.mesh.sp_rank]
 
     @property
+    @traced_as("seqpar_positions")
     def positions(self) -> Tensor:
         """Where this rank's tokens stand in the whole sequence: int64 [S_local] on the mesh's device."""
         if torch.compiler.is_compiling():
@@ -103,6 +112,7 @@ class Layout:
         self._note_cut()
         return index_of(self._runs[self.mesh.sp_rank], self.mesh.device)
 
+    @traced_as("seqpar_shard")
     def shard(self, x: Tensor, dim: int) -> Tensor:
         """This rank's tokens of the whole tensor `x`, as a copy that does not keep `x` alive."""
         if torch.compiler.is_compiling() and x.shape[dim] == self.seq_len:
@@ -114,16 +124,17 @@ class Layout:
             return x.index_select(dim, memo(self, ("mine", x.device), lambda: index_of(runs, x.device))).contiguous()
         return x.narrow(dim, runs[0].start if runs else 0, self.local_len).clone(memory_format=torch.contiguous_format)
 
+    @traced_as("seqpar_gather")
     def gather(self, x: Tensor, dim: int) -> Tensor:
         """All tokens in their first order, from every rank's shard `x`. Backward sums over the group."""
         if torch.compiler.is_compiling():
             shape = [self.seq_len if d == dim % x.ndim else size for d, size in enumerate(x.shape)]
             return opaque("Layout.gather", [shape], x, self=self, x=x, dim=dim)[0]
 
-        def describe() -> Claim:
+        def describe() -> Summary:
             at = _token_dim("gather", x, dim, self.local_len, f"this rank's {self.local_len} of {self.seq_len}")
             shape = tuple("tokens" if d == at else size for d, size in enumerate(x.shape))
-            return Claim(
+            return Summary(
                 {"shape": shape, "dtype": x.dtype, "requires_grad": x.requires_grad and torch.is_grad_enabled()}
             )
 
@@ -195,7 +206,7 @@ def runs_by_rank(layout: Layout, batch: int = 1) -> list[Runs]:
 
 
 def agree_once(
-    layout: Layout, what: str, describe: Callable[[], Claim], options: Callable[[], dict[str, object]] = dict
+    layout: Layout, what: str, describe: Callable[[], Summary], options: Callable[[], dict[str, object]] = dict
 ) -> None:
     """Check this rank's arguments, and compare them with the other ranks' the first time `layout` meets their kind.
 
@@ -208,7 +219,7 @@ def agree_once(
     # Once the group has agreed on a layout, its ranks no longer listen on the host, so a refusal stays local.
     if layout._agreed and kind() in layout._agreed:
         return
-    agree(layout.mesh.sp_group, what, lambda: Claim({"layout": layout, **describe().facts, **options()}))
+    agree(layout.mesh.sp_group, what, lambda: Summary({"layout": layout, **describe().facts, **options()}))
     layout._agreed.add(kind())
 
 

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from seqpar._runtime.agreement import Claim, add_host_twin, agree
+from seqpar._runtime.agreement import Summary, add_host_twin, agree
 from seqpar._runtime.handles import give_handle
 from seqpar._runtime.world import claim_device, device_type_of, own_group, ranks_per_node, set_apart, start_world
 from seqpar.errors import SeqparError
@@ -99,7 +99,7 @@ class Mesh:
         Members of several ranks need `ulysses_group`: this rank's sp_size / ring consecutive ranks of the SP group.
         """
 
-        def describe() -> Claim:
+        def describe() -> Summary:
             claim = check_sizes(self.sp_size, ring, self.sp_size, overlap)
             if not isinstance(ring, int):
                 raise SeqparError(f"ring={ring!r} needs seqpar.init, which makes the groups. Pass a number here.")
@@ -147,11 +147,20 @@ def init(
     """Arrange the job's ranks in groups of `sp` consecutive ones, and make that the default mesh. All ranks call this.
 
     Joins the process group that exists, starts one from a launcher's environment, or runs as a single process.
-    `ring` members pass keys around, each made of sp / ring ranks that trade tokens for heads. "auto" keeps a member
-    within a node and within the query heads of each layer; given `heads`, layouts are balanced for that count.
-    `overlap` is the number of head chunks in which the exchange is hidden behind attention; 1 or False for none.
-    `device` is a device type such as "cpu"; the default is the accelerator, if there is one. `timeout`, in seconds, is
-    how long a rank waits for a silent peer.
+
+    Args:
+        sp: How many ranks share each sequence. By default, all.
+        ring: This many members pass keys around, each made of sp / ring ranks that trade tokens for heads. "auto" keeps
+            a member within a node and within the query heads of each layer.
+        heads: With ring="auto", the head count for which layouts are balanced.
+        overlap: The number of head chunks in which the exchange is hidden behind attention; 1 or False for none.
+        device: A device type such as "cpu". The default is the accelerator, if there is one.
+        timeout: How many seconds a rank waits for a silent peer.
+
+    Example:
+        >>> mesh = seqpar.init(sp=2)
+        >>> mesh.sp_size
+        2
     """
     global _registry
     if _registry.world is not dist.group.WORLD:
@@ -168,10 +177,10 @@ def init(
     add_host_twin(world, _registry.timeout)
     size = world.size() if sp is None else sp
 
-    def describe() -> Claim:
+    def describe() -> Summary:
         if heads is not None and not _is_count(heads):
             raise SeqparError(f"heads={heads!r} is not a number of query heads. Use a whole number from 1 up.")
-        return Claim({**check_sizes(size, ring, world.size(), overlap).facts, "heads": heads})
+        return Summary({**check_sizes(size, ring, world.size(), overlap).facts, "heads": heads})
 
     agree(world, "seqpar.init", describe)
     if ring == "auto":
@@ -245,7 +254,7 @@ def resolve(mesh: MeshLike | None) -> Mesh:
     return _registry.built[key]
 
 
-def check_sizes(sp: int, ring: int | str, world: int, overlap: Overlap = "auto") -> Claim:
+def check_sizes(sp: int, ring: int | str, world: int, overlap: Overlap = "auto") -> Summary:
     """Refuse sizes that do not fit a job of `world` ranks."""
     if not _is_count(sp):
         raise SeqparError(f"sp={sp!r} is not a number of ranks. Use a whole number from 1 up, or None for all ranks.")
@@ -258,7 +267,7 @@ def check_sizes(sp: int, ring: int | str, world: int, overlap: Overlap = "auto")
         raise SeqparError(f"ring={ring!r} does not divide sp={sp}. Use ring={_divisors(sp)}, or 'auto'.")
     if overlap != "auto" and not (isinstance(overlap, bool) or _is_count(overlap)):
         raise SeqparError(f"overlap={overlap!r} is not a number of head chunks. Use 'auto', False, or 1 and up.")
-    return Claim({"sp": sp, "ring": ring, "overlap": overlap})
+    return Summary({"sp": sp, "ring": ring, "overlap": overlap})
 
 
 def _is_count(value: object) -> bool:

@@ -106,7 +106,7 @@ class Pool:
     def _start(self):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(
-            ["seqpar.train.loop", "seqpar.models.graph.driver", "peft", "transformers.trainer", "pytest"]
+            ["seqpar.train.loop", "seqpar.models.graph.model", "peft", "transformers.trainer", "pytest"]
         )
         self.folder = tempfile.TemporaryDirectory()
         for rank in range(WORLD):

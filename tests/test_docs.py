@@ -1,5 +1,6 @@
 """The manual's code runs, its configs load and its links lead somewhere."""
 
+import doctest
 import os
 import re
 from pathlib import Path
@@ -62,6 +63,22 @@ def test_a_pages_python_runs_on_four_ranks(pool, page, tiny_model, tmp_path):
     code = "\n".join([GIVEN.get(page.name, ""), *blocks(page, "python")])
     code = code.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', "MODEL")
     assert pool.run(4, _run, code, str(tiny_model), str(tmp_path)) == [True] * 4
+
+
+def _examples(_):
+    public = [getattr(owner, name) for owner in (seqpar, seqpar.memory) for name in owner.__all__]
+    without, reports = set(), []
+    for value in filter(callable, public):
+        seqpar.init()
+        test = doctest.DocTestParser().get_doctest(value.__doc__, {"torch": torch, "seqpar": seqpar}, "", "", 0)
+        doctest.DocTestRunner(verbose=False).run(test, out=reports.append)
+        without |= set() if test.examples else {value.__name__}
+    return without, reports
+
+
+def test_the_examples_in_public_docstrings_run_on_four_ranks(pool):
+    need_none = {"Mesh", "SeqparError", "SeqparWarning", "destroy", "get_mesh", "is_initialized"}
+    assert pool.run(4, _examples) == [(need_none, [])] * 4
 
 
 def test_whole_runs_in_yaml_load(tmp_path):

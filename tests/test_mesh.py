@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import seqpar
 from seqpar import SeqparError
 from seqpar._compat.torch import group_of_one
-from seqpar._runtime.agreement import Claim, add_host_twin, agree, share
+from seqpar._runtime.agreement import Summary, add_host_twin, agree, share
 
 
 def _grid(_):
@@ -81,9 +81,9 @@ def _device_only(_):
     group = dist.new_group([1, 2], backend="cuda:gloo")
     if rank in (1, 2):
         add_host_twin(group, None)
-        assert agree(group, "a call", lambda: Claim(counts=[rank])) == [[1], [2]]
+        assert agree(group, "a call", lambda: Summary(counts=[rank])) == [[1], [2]]
         with pytest.raises(SeqparError, match="heads: 1 on rank 1; 2 on rank 2"):
-            agree(group, "a call", lambda: Claim({"heads": rank}))
+            agree(group, "a call", lambda: Summary({"heads": rank}))
     dist.barrier(dist.new_group())
 
 
@@ -158,7 +158,7 @@ def test_a_silent_peer_of_a_device_only_group_is_reported_as_such(pool):
 
 def _addresses(mesh):
     functions = [lambda: None for _ in range(2)]
-    return agree(mesh.sp_group, "a call", lambda: Claim({"function": functions[mesh.sp_rank]}, [mesh.sp_rank]))
+    return agree(mesh.sp_group, "a call", lambda: Summary({"function": functions[mesh.sp_rank]}, [mesh.sp_rank]))
 
 
 def test_ranks_do_not_disagree_over_where_a_function_lies_in_memory(pool):

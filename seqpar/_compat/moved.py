@@ -16,6 +16,8 @@ MOVED = {
     "checking": "tools.check",
     "compiler": "models.graph",
     "compiler.blocks": "models.transformers.compiled",
+    "compiler.driver": "models.graph.model",
+    "compiler.rules": "models.graph.strategies",
     "handles": "_runtime.handles",
     "integrations.blocks": "models.modules",
     "integrations.hf": "models.transformers",

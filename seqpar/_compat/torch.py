@@ -1,7 +1,7 @@
-"""The private torch names that seqpar uses, so that an upgrade of torch has this file and _tracing.py to check."""
+"""The private torch names that seqpar uses, so that an upgrade of torch has this file and tracing.py to check."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
@@ -11,14 +11,24 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_
 from torch.autograd.graph import Node
 from torch.distributed import ProcessGroup
 from torch.distributed.distributed_c10d import _new_process_group_helper, _resolve_process_group, _world
-from torch.overrides import _get_current_function_mode_stack
+from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["TorchDispatchMode", "pytree"]
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+# A module calls this attribute, if it is set, in place of its hooks and its forward.
+CALL_OVERRIDE = "_compiled_call_impl"
+HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+FORWARD_HOOK_TABLES = *HOOK_TABLES[:2], "_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs"
+# nn.TransformerEncoder calls this to compare its mask with a causal one of its input's length.
+CAUSAL_MASK_TEST = torch.nn.modules.transformer, "_detect_is_causal_mask"
+
+torchs_sdpa = torch._C._nn.scaled_dot_product_attention
 could_nest = torch._nested_tensor_from_mask_left_aligned
 cpu_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -126,9 +136,56 @@ class HookTables(NamedTuple):
 
 
 def hook_tables(module: torch.nn.Module) -> HookTables:
-    return HookTables(
-        module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-    )
+    return HookTables(*(vars(module)[name] for name in HOOK_TABLES))
+
+
+def global_hook_tables() -> HookTables:
+    return HookTables(*(getattr(torch.nn.modules.module, f"_global{name}") for name in HOOK_TABLES))
+
+
+def own_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """What calling the module runs at present."""
+    return vars(module).get(CALL_OVERRIDE) or module._call_impl
+
+
+def children_table(module: torch.nn.Module) -> dict:
+    return module._modules
+
+
+def tensor_without_memory(
+    kind: type[T], shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device, learned: bool
+) -> T:
+    """An instance of a subclass that takes over all operators. An extension that asks for its memory gets an error."""
+    make: Any = torch.Tensor._make_wrapper_subclass
+    x = make(kind, shape, strides=stride, dtype=dtype, device=device, requires_grad=learned)
+    torch._C._set_throw_on_mutable_data_ptr(x)
+    return x
+
+
+@contextmanager
+def no_modes() -> Iterator[None]:
+    """Hide a block from the function and dispatch modes that are active."""
+    with ExitStack() as popped:
+        for _ in function_modes():
+            popped.enter_context(_pop_mode_temporarily())
+        popped.enter_context(_disable_current_modes())
+        yield
+
+
+def dispatch_mode() -> Any:
+    """The innermost, or None."""
+    depth = torch._C._len_torch_dispatch_stack()
+    return torch._C._get_dispatch_stack_at(depth - 1) if depth else None
+
+
+def backward_pass_number() -> int:
+    """Of the one that this thread is in, or -1."""
+    return torch._C._current_graph_task_id()
+
+
+def gradient_specs(node: Node) -> list[tuple[Sequence[int], torch.dtype]]:
+    """The shape and dtype of each gradient that a node takes."""
+    return [(each.shape, each.dtype) for each in node._input_metadata]
 
 
 def is_fake(x: object) -> bool:

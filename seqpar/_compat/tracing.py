@@ -1,9 +1,10 @@
 """The private torch names that custom ops and graph capture need, apart because most of them are slow to import."""
 
 import operator
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -138,8 +139,14 @@ def compiler_behind(backend: str | Callable[..., Any]) -> Callable[..., Any]:
     return lookup_backend(backend)
 
 
+def all_eager() -> AbstractContextManager:
+    """Compiled modules run uncompiled in this block. It does not load the compiler."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
 def in_function_forward() -> bool:
-    return not torch._C._is_fwd_grad_enabled()
+    """Whether this is inside the forward of an autograd.Function."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def tensor_tables(module: nn.Module) -> tuple[dict, dict, dict]:

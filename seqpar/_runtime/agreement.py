@@ -30,14 +30,14 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 @dataclass
-class Claim:
+class Summary:
     """One rank's account of a call: `facts` must be equal on all ranks, `counts` may differ and are shared."""
 
     facts: Mapping[str, object] = field(default_factory=dict)
     counts: Sequence[int] = ()
 
 
-def agree(group: ProcessGroup | None, what: str, describe: Callable[[], Claim]) -> list[list[int]]:
+def agree(group: ProcessGroup | None, what: str, describe: Callable[[], Summary]) -> list[list[int]]:
     """Return every rank's counts, or raise on every rank.
 
     `describe` checks this rank's arguments. A SeqparError from it is raised on the other ranks too.
@@ -48,14 +48,14 @@ def agree(group: ProcessGroup | None, what: str, describe: Callable[[], Claim]) 
         return [list(describe().counts)] * group.size()
     refusal = None
     try:
-        claim = describe()
+        summary = describe()
     except SeqparError as error:
-        claim, refusal = Claim(), error
-    facts = {"the call": what} | {name: portable_text(value) for name, value in claim.facts.items()}
+        summary, refusal = Summary(), error
+    facts = {"the call": what} | {name: portable_text(value) for name, value in summary.facts.items()}
     digest = int.from_bytes(hashlib.blake2b(repr(sorted(facts.items())).encode(), digest_size=7).digest())
-    rows = _gather_ints(group, what, [-1 if refusal else digest, *claim.counts])
+    rows = _gather_ints(group, what, [-1 if refusal else digest, *summary.counts])
     if all(row[0] == digest for row in rows):
-        return [row[1 : 1 + len(claim.counts)] for row in rows]
+        return [row[1 : 1 + len(summary.counts)] for row in rows]
     reports = share(group, (refusal and str(refusal), facts))
     raise SeqparError(_explain(what, reports, dist.get_process_group_ranks(group))) from refusal
 

@@ -18,7 +18,7 @@ from torch.distributed import ProcessGroup
 
 from seqpar._compat.torch import group_named
 from seqpar._compat.tracing import exempt_from_checkpoints, keep_in_order
-from seqpar._runtime.agreement import Claim, agree
+from seqpar._runtime.agreement import Summary, agree
 from seqpar.collectives.transport import Messages, post, side_by_side, width
 
 # The scatter and gather indices, as dims of [B, N, S, H].
@@ -284,9 +284,9 @@ def _fake(
     return transposed([x.new_empty(_shape(x, split, scatter_idx, rank)) for x, split in zip(xs, splits, strict=True)])
 
 
-def _claim(x: Tensor, scatter_idx: int, split: Split) -> Claim:
+def _claim(x: Tensor, scatter_idx: int, split: Split) -> Summary:
     facts = {"batch size": len(x), "head size": x.shape[3], "dtype": x.dtype, "scatter_idx": scatter_idx}
-    return Claim(
+    return Summary(
         facts | {"tokens (if uneven, pass layout=)": split.tokens, "heads (if uneven, pass heads=)": split.heads}
     )
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from seqpar._runtime.agreement import Claim, agree, share
+from seqpar._runtime.agreement import Summary, agree, share
 from seqpar._runtime.opaque import UNKNOWN, body, opaque
 from seqpar.collectives import moves
 from seqpar.collectives.moves import Pieces, identity, paired
@@ -120,12 +120,12 @@ def scatter_from(
     ranks = _group(group, mesh)
     size, rank = (1, 0) if ranks is None else (ranks.size(), ranks.rank())
 
-    def describe() -> Claim:
+    def describe() -> Summary:
         if not isinstance(src, int) or not 0 <= src < size:
             raise SeqparError(f"src={src!r} is not a rank of this group. Count within the group: 0 to {size - 1}.")
         if rank == src:
             _axis("scatter_from", x, dim)
-        return Claim({"src": src, "dim": dim})
+        return Summary({"src": src, "dim": dim})
 
     agree(ranks, "collectives.scatter_from", describe)
     if ranks is None:
@@ -174,7 +174,7 @@ def all_to_all(
     ranks = _group(group, mesh)
     size = 1 if ranks is None else ranks.size()
 
-    def describe() -> Claim:
+    def describe() -> Summary:
         claim = _piece_claim("all_to_all", x, 0)
         for name, sizes in (("input_sizes", input_sizes), ("output_sizes", output_sizes)):
             if sizes is not None and (len(sizes) != size or min(sizes) < 0):
@@ -248,16 +248,16 @@ def _axis(call: str, x: object, dim: int) -> int:
     return dim % len(shape)
 
 
-def _piece_claim(call: str, x: Tensor, dim: int) -> Claim:
+def _piece_claim(call: str, x: Tensor, dim: int) -> Summary:
     dim = _axis(call, x, dim)
     shape = ["any" if d == dim else size for d, size in enumerate(x.shape)]
-    return Claim({"shape": shape, "dtype": x.dtype, "requires_grad": _needs_grad(x)}, [x.shape[dim]])
+    return Summary({"shape": shape, "dtype": x.dtype, "requires_grad": _needs_grad(x)}, [x.shape[dim]])
 
 
 def _same_shape(call: str, x: Tensor, group: Group, mesh: MeshLike | None, *dims: int) -> ProcessGroup | None:
-    def describe() -> Claim:
+    def describe() -> Summary:
         facts = {"shape": list(_tensor(call, x).shape), "dtype": x.dtype, "requires_grad": _needs_grad(x)}
-        return Claim(facts | {"dim": [_axis(call, x, dim) for dim in dims]})
+        return Summary(facts | {"dim": [_axis(call, x, dim) for dim in dims]})
 
     ranks = _group(group, mesh)
     agree(ranks, f"collectives.{call}", describe)

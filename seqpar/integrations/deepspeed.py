@@ -17,6 +17,12 @@ class DistributedAttention(nn.Module):
 
     `num_kv_heads` is read from the keys and shards are always validated. `sp_stream` only moves work to another stream
     in DeepSpeed, and is not used.
+
+    Example:
+        >>> attend = seqpar.DistributedAttention(lambda q, k, v: v.cumsum(1), seqpar.get_mesh().sp_group, 2, 1)
+        >>> x = torch.ones(1, 25, 4, 16)
+        >>> attend(x, x, x, 0).shape
+        torch.Size([1, 25, 4, 16])
     """
 
     def __init__(

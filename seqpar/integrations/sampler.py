@@ -11,6 +11,12 @@ class GroupSampler(DistributedSampler):
     """A DistributedSampler over the SP groups instead of the ranks. Call `set_epoch` for a new order each epoch.
 
     Like its parent, it repeats a few rows to give all groups equally many, unless `drop_last` leaves a few out.
+
+    Example:
+        >>> rows = range(8)
+        >>> loader = torch.utils.data.DataLoader(rows, sampler=seqpar.GroupSampler(rows))
+        >>> len(loader) * seqpar.get_mesh().dp_size
+        8
     """
 
     def __init__(

@@ -12,9 +12,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import seed_worker
 
+from seqpar._compat.transformers import keep_data_loader
+from seqpar._runtime.changes import Unsaved
 from seqpar.errors import SeqparError
 from seqpar.mesh import init
-from seqpar.models.parallelize import parallelize
+from seqpar.models.parallelize import parallel_model_in, parallelize
 
 
 class Trainer(transformers.Trainer):
@@ -28,7 +30,10 @@ class Trainer(transformers.Trainer):
         super().__init__(*args, **kwargs)
         self._refuse_other_splits()
         self.mesh = init(sp, ring, device=self.args.device.type)
-        parallelize(self.model, mesh=self.mesh)  # type: ignore[type-var]
+        if (parallel := parallel_model_in(self.model)) is None:
+            parallelize(self.model, mesh=self.mesh)  # type: ignore[type-var]
+        else:
+            parallel.mesh = Unsaved(self.mesh)
         self.accelerator.prepare_data_loader = self._deal_rows
         self.accelerator.gather_for_metrics = self.gather_function = self._gather_groups
 
@@ -96,7 +101,7 @@ class Trainer(transformers.Trainer):
             non_blocking=accelerator.non_blocking,
             use_stateful_dataloader=accelerator.use_stateful_dataloader,
         )
-        accelerator._dataloaders.append(prepared)
+        keep_data_loader(accelerator, prepared)
         return prepared
 
     def _gather_groups(self, data: Any, use_gather_object: bool = False) -> Any:

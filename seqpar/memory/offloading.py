@@ -25,6 +25,12 @@ def offload(to: str | os.PathLike = "host") -> AbstractContextManager:
     """Within this block, large activations that are saved for backward go `to` pinned host memory, or to a folder.
 
     Put it around checkpointed layers, whose inputs are then all that moves. Files have no name and cannot be left over.
+
+    Example:
+        >>> x = torch.ones(1, 4096, 64, requires_grad=True)
+        >>> with seqpar.memory.offload("host"):
+        ...     y = seqpar.memory.checkpoint(torch.sin, x)
+        >>> y.sum().backward()
     """
     store = Offloader(to)
     return saved_tensors_hooks(store.pack, store.unpack)

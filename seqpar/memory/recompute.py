@@ -20,6 +20,12 @@ def checkpoint(function: Callable[..., T], /, *args: Any, keep_attention: bool =
     """`function(*args, **kwargs)`, keeping only the arguments for backward, which runs it again.
 
     With `keep_attention`, seqpar's attention calls inside keep their results and are not run again.
+
+    Example:
+        >>> layout = seqpar.Layout(100)
+        >>> q = torch.randn(1, 4, layout.local_len, 16)
+        >>> block = lambda x: seqpar.attention(x, x, x, layout).tanh()
+        >>> seqpar.memory.checkpoint(block, q.requires_grad_(), keep_attention=True).sum().backward()
     """
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)

@@ -6,26 +6,31 @@ from typing import Literal, get_args
 
 from seqpar.errors import SeqparError
 
-Checkpoint = Literal["off", "keep_attention", "layers", "halves"]
+# "halves" is an earlier name of "two_level".
+Recompute = Literal["off", "keep_attention", "layers", "two_level", "halves"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """The parts of `parallelize(model, save_memory=...)`. The defaults are those of `save_memory=False`.
 
-    tile_loss: logits exist for one tile of tokens at a time. A number gives the tokens per tile.
-    tile_layers: the same for all of a layer but its attention: norms, projections and the MLP.
-    head_chunks: attention runs in this many chunks of heads, where a rank has as many.
-    checkpoint: what a layer keeps for backward. "off": everything. "keep_attention": its input, and what spares
-        attention and its exchange a second run. "layers": its input. "halves": the same, but the first half of the
-        layers keep nothing, and run once more when the second half has freed its inputs; not with offload.
-    offload: where what is kept waits: "host" for pinned host memory, or a folder.
+    Args:
+        tile_loss: Logits exist for one tile of tokens at a time. A number gives the tokens per tile.
+        tile_layers: The same for all of a layer but its attention: norms, projections and the MLP.
+        head_chunks: Attention runs in this many chunks of heads, where a rank has as many.
+        checkpoint: What a layer keeps for backward. "off": everything. "keep_attention": its input, and what spares
+            attention and its exchange a second run. "layers": its input. "two_level": the same, but the first half of
+            the layers keep nothing, and run once more when the second half has freed its inputs; not with offload.
+        offload: Where what is kept waits: "host" for pinned host memory, or a folder.
+
+    Example:
+        >>> settings = seqpar.memory.Settings(tile_layers=2048, checkpoint="layers", offload="host")
     """
 
     tile_loss: bool | int = True
     tile_layers: bool | int = False
     head_chunks: int | None = None
-    checkpoint: Checkpoint = "off"
+    checkpoint: Recompute = "off"
     offload: str | os.PathLike | None = None
 
     def __post_init__(self) -> None:
@@ -33,18 +38,20 @@ class Settings:
             value, off = getattr(self, name), None if name == "head_chunks" else False
             if value is not off and not (isinstance(value, int) and value >= 1):
                 raise SeqparError(f"{name}={value!r} is not a count. Use a whole number from 1 up, or {off}.")
-        if self.checkpoint not in get_args(Checkpoint):
-            raise SeqparError(f"checkpoint={self.checkpoint!r} is not one of {', '.join(get_args(Checkpoint))}.")
+        if self.checkpoint not in get_args(Recompute):
+            raise SeqparError(f"checkpoint={self.checkpoint!r} is not one of {', '.join(get_args(Recompute))}.")
         if not isinstance(self.offload, str | os.PathLike | None):
             raise SeqparError(f"offload={self.offload!r} is not a place. Use 'host', a folder, or None.")
 
 
-LEAN = Settings(tile_layers=True, head_chunks=8, checkpoint="halves")
+LEAN = Settings(tile_layers=True, head_chunks=8, checkpoint="two_level")
 
 
-def checkpoint_of(settings: Settings) -> Checkpoint:
+def checkpoint_of(settings: Settings) -> Recompute:
+    if settings.checkpoint not in ("two_level", "halves"):
+        return settings.checkpoint
     # With offload, computing the first half again would bring all its inputs to the device at once.
-    return "layers" if settings.checkpoint == "halves" and settings.offload is not None else settings.checkpoint
+    return "two_level" if settings.offload is None else "layers"
 
 
 def settings_for(save_memory: bool | Settings) -> Settings:

@@ -15,9 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from seqpar._compat.deepspeed import mark_as_leaf
 from seqpar._compat.torch import hook_tables, is_fake, uncompiled
 from seqpar._runtime.autograd_walk import nodes_behind
+from seqpar._runtime.changes import Changes
 from seqpar._runtime.randomness import draw_seed, seeded
+from seqpar._runtime.stand_in import traced_as
 from seqpar.errors import SeqparError
 from seqpar.kernels.partial import wide
 from seqpar.partition.spans import blocks
@@ -25,6 +28,8 @@ from seqpar.partition.spans import blocks
 M = TypeVar("M", bound=nn.Module)
 # From a tile's place among the tokens and its part of each input, to its part of each output.
 PerTile = Callable[..., Sequence[Tensor]]
+# From logits [B, tokens, V] and their targets to each token's loss.
+TokenLoss = Callable[[Tensor, Tensor], Tensor]
 
 # A tile should be enough work to pay for adding up the weights' gradients, and for a GPU's launches.
 CPU_TILE, DEVICE_TILE = 512, 4096
@@ -54,7 +59,7 @@ def can_hold_the_loss(head: nn.Module) -> bool:
 def gather_as_one(module: nn.Module) -> None:
     """Ask a ZeRO-3 engine that starts later to gather all the module's weights at once, and hook nothing inside it."""
     if next(module.children(), None) is not None:
-        vars(module)["_z3_leaf"] = True  # what deepspeed.utils.set_z3_leaf_module does
+        mark_as_leaf(module)
 
 
 @uncompiled
@@ -94,11 +99,16 @@ def tile(module: M, tokens: int | None = None, *, dim: int = -2) -> M:
     """Make a per-token module, such as an MLP or a norm, run `tokens` tokens at a time. Returns it, changed in place.
 
     Its first argument and its result have their tokens along `dim`. It keeps only that argument for backward.
+
+    Example:
+        >>> mlp = seqpar.memory.tile(torch.nn.Sequential(torch.nn.Linear(8, 64), torch.nn.GELU()), tokens=16)
+        >>> mlp(torch.ones(2, 100, 8)).shape
+        torch.Size([2, 100, 64])
     """
     if not isinstance(module, nn.Module) or not (tokens is None or (isinstance(tokens, int) and tokens >= 1)):
         raise SeqparError(f"tile got a {type(module).__name__} and tokens={tokens!r}. Pass a module and 1 or more.")
     gather_as_one(module)
-    module.forward = partial(_tiled_forward, module, module.forward, tokens, dim)
+    Changes().around(module, "forward", _tiled_forward, module, tokens, dim)
     return module
 
 
@@ -113,7 +123,17 @@ def cross_entropy(
 ) -> Tensor:
     """The loss of each token, [B, S], from the logits `after(head(hidden))`, of which only a tile ever exists.
 
-    hidden: [B, S, D]. targets: int64 [B, S], with -100 for a loss of 0. The result's negative is the log-probability.
+    The result's negative is the log-probability.
+
+    Args:
+        hidden: [B, S, D].
+        targets: int64 [B, S], with -100 for a loss of 0.
+        tokens: In a tile.
+
+    Example:
+        >>> head, targets = torch.nn.Linear(8, 1000), torch.arange(100)[None]
+        >>> seqpar.memory.cross_entropy(head, torch.ones(1, 100, 8), targets, tokens=16).shape
+        torch.Size([1, 100])
     """
     if hidden.ndim != 3 or targets.shape != hidden.shape[:2] or targets.dtype != torch.int64:
         raise SeqparError(
@@ -123,42 +143,34 @@ def cross_entropy(
     _refuse_hooks(head)
     if not can_hold_the_loss(head):
         raise SeqparError("A forward hook on the head would get losses in place of logits. Pass its work as after=.")
-    own = vars(head).get("forward")
-    # Inside the head's own call, sharded weights are gathered once.
-    head.forward = partial(token_losses, head, head.forward, targets, after, tokens)
-    try:
-        return head(hidden)
-    finally:
-        restore_forward(head, own)
+
+    def loss(logits: Tensor, targets: Tensor) -> Tensor:
+        logits = logits if after is None else after(logits)
+        flat = F.cross_entropy(logits.flatten(0, 1).to(wide(logits.dtype)), targets.flatten(), reduction="none")
+        return flat.view_as(targets)
+
+    return head_losses(head, head, targets, loss, tokens, hidden)
 
 
-def token_losses(
+def head_losses(
     head: nn.Module,
-    forward: Callable[[Tensor], Tensor],
+    call: Callable[[Tensor], Tensor],
     targets: Tensor,
-    after: Callable[[Tensor], Tensor] | None,
-    tokens: bool | int | None,
+    loss: TokenLoss,
+    tokens: int | None,
     hidden: Tensor,
 ) -> Tensor:
-    def losses(_: range, hidden: Tensor, targets: Tensor) -> list[Tensor]:
-        logits = forward(hidden)
-        return [losses_of(logits if after is None else after(logits), targets)]
+    """`loss` in tiles, inside the head's own `call`, so that sharded weights are gathered once."""
 
-    length = tile_length(tokens, hidden)
-    if hidden.shape[1] <= length:
-        return losses(range(0), hidden, targets)[0].clone()
-    return in_tiles(losses, [hidden, targets], [1, 1], length, head.parameters())[0]
+    def tiled(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        length = tile_length(tokens, hidden)
+        if hidden.shape[1] <= length:
+            return loss(forward(hidden), targets).clone()
+        return in_tiles(lambda _, x, y: [loss(forward(x), y)], [hidden, targets], [1, 1], length, head.parameters())[0]
 
-
-def losses_of(logits: Tensor, targets: Tensor) -> Tensor:
-    flat = F.cross_entropy(logits.flatten(0, 1).to(wide(logits.dtype)), targets.flatten(), reduction="none")
-    return flat.view_as(targets)
-
-
-def restore_forward(module: nn.Module, own: Callable[..., Any] | None) -> None:
-    del module.forward
-    if own is not None:
-        module.forward = own
+    with Changes() as changes:
+        changes.around(head, "forward", tiled)
+        return call(hidden)
 
 
 def _refuse_hooks(module: nn.Module) -> None:
@@ -170,11 +182,12 @@ def _refuse_hooks(module: nn.Module) -> None:
 
 
 @uncompiled
+@traced_as("seqpar_tiled")
 def _tiled_forward(
     module: nn.Module,
-    forward: Callable[..., Any],
     tokens: int | None,
     dim: int,
+    forward: Callable[..., Any],
     x: Tensor,
     /,
     *args: Any,

@@ -1,6 +1,7 @@
 """`seqpar.parallelize`, apart from its workings so that importing it does not import transformers."""
 
-from typing import TypeVar
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -8,6 +9,7 @@ from seqpar.kernels import Kernel
 from seqpar.kernels.choice import named
 from seqpar.memory.settings import Settings, settings_for
 from seqpar.mesh import MeshLike, resolve
+from seqpar.models.plan import Entry
 from seqpar.parallel.options import Options, check_route
 
 M = TypeVar("M", bound=nn.Module)
@@ -19,20 +21,39 @@ def parallelize(
     *,
     kernel: str | Kernel = "auto",
     route: str = "auto",
+    plan: Mapping[str, str | Entry] | None = None,
     mesh: MeshLike | None = None,
 ) -> M:
     """Make a Hugging Face model split each batch's tokens over the SP group. Returns the same model, changed in place.
 
     Every rank of a group passes the same whole batch. With `labels`, the result has the unsharded loss and no logits;
-    without, outputs come back whole. The forward takes two more keywords: `return_shards=True` for this rank's tokens
-    of the logits and hidden states, and `return_log_probs=True` for the log-probability of each label.
+    without, outputs come back whole. The forward takes three more keywords: `return_shards=True` for this rank's tokens
+    of the logits and hidden states, `return_log_probs=True` for the log-probability of each label, and
+    `return_logits=True` for whole logits beside the loss.
 
-    `save_memory=True` runs the layers in tiles and recomputes them; `seqpar.memory.Settings` chooses each part.
-    The model is first compared with itself on a few tokens, and refused unless it can be split exactly.
+    Args:
+        model: A transformers model, or PEFT around one.
+        save_memory: True runs the layers in tiles and recomputes them; `seqpar.memory.Settings` chooses each part.
+        kernel, route: As for `attention`.
+        plan: Styles, "gather" or "shard", for the modules whose names match. `explain` shows what is done unasked.
+        mesh: By default, the one from `init`.
+
+    Example:
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> sizes = dict(vocab_size=99, hidden_size=32, intermediate_size=64, num_attention_heads=4)
+        >>> model = seqpar.parallelize(LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, **sizes)))
+        >>> ids = torch.arange(51)[None]
+        >>> model(input_ids=ids, labels=ids).loss.backward()
     """
     from seqpar.models.transformers.model import install
 
     memory, kernel = settings_for(save_memory), kernel if kernel == "auto" else named(kernel)
     how = Options(kernel=kernel, route=check_route(route), lean=bool(memory.tile_layers))
-    install(model, resolve(mesh), how, memory)
+    install(model, resolve(mesh), how, memory, plan)
     return model
+
+
+def parallel_model_in(wrapper: object) -> Any:
+    """The ParallelModel that `parallelize` left in `wrapper`, or None."""
+    modules = wrapper.modules() if isinstance(wrapper, nn.Module) else ()
+    return next((vars(module)["_seqpar"] for module in modules if "_seqpar" in vars(module)), None)

@@ -8,6 +8,8 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
+from seqpar._runtime.stand_in import traced_as
+from seqpar.collectives.exchange import transposed
 from seqpar.collectives.traffic import note_route
 from seqpar.errors import SeqparError, SeqparWarning
 from seqpar.kernels import Kernel, Request
@@ -37,7 +39,8 @@ def attention(
 def attention(
     q: Tensor, k: Tensor, v: Tensor, layout: Layout | None = None, *, joint: Joint, **options: Any
 ) -> tuple[Tensor, Tensor]: ...
-def attention(  # type: ignore[misc]
+@traced_as("seqpar_attention")  # type: ignore[misc]
+def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -61,16 +64,23 @@ def attention(  # type: ignore[misc]
 
     q: [B, N, S_local, H], k: [B, Nkv, S_local, H], v: [B, Nkv, S_local, Hv] -> [B, N, S_local, Hv].
 
-    layout: the batch's length, documents and padding. Without one, ranks hold consecutive pieces of any lengths and
-        tell each other those on the host at every call.
-    kv_layout: the same for k and v, in cross attention.
-    window: query i sees key j only if |i - j| < window.
-    softcap: scores become softcap * tanh(scores / softcap).
-    alibi_slopes, sinks: [N], for all heads.
-    attn_mask: as SDPA's, for the whole sequence; it broadcasts to [B, N, S, S].
-    joint: a second stream in the same softmax. The result is then the pair (output, the joint stream's output).
-    kernel: "auto", a built-in kernel's name, or a `seqpar.kernels.Kernel`.
-    route: "auto", or one of "ulysses", "ring", "halo", "mixed" and "balanced". See `explain_route`.
+    Args:
+        layout: The batch's length, documents and padding. Without one, ranks hold consecutive pieces of any lengths and
+            tell each other those on the host at every call.
+        kv_layout: The same for k and v, in cross attention.
+        window: Query i sees key j only if |i - j| < window.
+        softcap: Scores become softcap * tanh(scores / softcap).
+        alibi_slopes, sinks: [N], for all heads.
+        attn_mask: As SDPA's, for the whole sequence; it broadcasts to [B, N, S, S].
+        joint: A second stream in the same softmax. The result is then the pair (output, the joint stream's output).
+        kernel: "auto", a built-in kernel's name, or a `seqpar.kernels.Kernel`.
+        route: "auto", or one of "ulysses", "ring", "halo", "mixed" and "balanced". See `explain_route`.
+
+    Example:
+        >>> layout = seqpar.Layout(100)
+        >>> q = torch.randn(1, 4, layout.local_len, 16)
+        >>> seqpar.attention(q, q, q, layout, causal=True, window=32).shape == q.shape
+        True
     """
     options = Options(causal, window, scale, dropout_p, softcap, alibi_slopes, sinks, attn_mask, kernel, route=route)
     run = _attend_in_graph if torch.compiler.is_compiling() else attend_split
@@ -140,11 +150,11 @@ def attend_split(
     path = path_for(decision, q, held, mesh)
 
     def local(xs: Sequence[Tensor], heads: range) -> Sequence[Tensor]:
-        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-            return path.attend(q, k, v, cut_heads(decision.request, heads)).transpose(1, 2)
-
-        return [attend(*xs)] if joining is None else joining.attend(attend, xs, path.mesh)
+        mine = cut_heads(decision.request, heads)
+        if joining is None:
+            q, k, v = transposed(xs)
+            return [path.attend(q, k, v, mine).transpose(1, 2)]
+        return joining.attend(lambda *qkv: path.attend(*transposed(qkv), mine).transpose(1, 2), xs, path.mesh)  # type: ignore[call-arg, arg-type]
 
     streams = [Stream(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), *layouts)]
     streams += [] if joining is None else [joining.stream(path.mesh)]
@@ -175,7 +185,17 @@ def attend_whole(q: Tensor, k: Tensor, v: Tensor, layout: Layout, options: Optio
 def explain_kernel(
     q: Tensor, k: Tensor, v: Tensor, layout: Layout, *, kv_layout: Layout | None = None, **options: Any
 ) -> str:
-    """Which kernel `attention` takes for these arguments, and why no faster one. One rank may ask alone."""
+    """Which kernel `attention` takes for these arguments, and why no faster one. One rank may ask alone.
+
+    Args:
+        q, k, v, layout, kv_layout, options: As for `attention`.
+
+    Example:
+        >>> layout = seqpar.Layout(100)
+        >>> q = torch.randn(1, 4, layout.local_len, 16)
+        >>> seqpar.explain_kernel(q, q, q, layout, causal=True).splitlines()[0]
+        'sdpa'
+    """
     chosen, passed_over = _decide_alone(q, k, v, layout, kv_layout, options).choice
     return "\n".join([chosen.name, *(f"  not {name}: {reason}" for name, reason in passed_over.items())])
 

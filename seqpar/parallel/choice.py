@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from seqpar._compat.torch import in_fake_mode, is_fake
-from seqpar._runtime.agreement import Claim, agree, share
+from seqpar._runtime.agreement import Summary, agree, share
 from seqpar.errors import SeqparWarning
 from seqpar.kernels import Kernel, Request, varlen
 from seqpar.kernels.choice import KERNELS, choose
@@ -90,7 +90,7 @@ def _is_sound(kernel: Kernel, case: Case, q: Tensor, findings: _Findings) -> boo
 
 def _all_take(choice: Choice, case: Case, group: ProcessGroup | None, findings: _Findings) -> bool:
     """If they do not, the ranks with a faster one learn why the others have passed their kernel over."""
-    claim = Claim(case._asdict(), [list(KERNELS).index(choice.kernel.name)])
+    claim = Summary(case._asdict(), [list(KERNELS).index(choice.kernel.name)])
     taken = [number for (number,) in agree(group, "the choice of a kernel", lambda: claim)]
     if group is None or min(taken) == max(taken):
         return True

@@ -50,7 +50,7 @@ def attention_body(name: str) -> Callable[[Callable[..., Any]], Callable[..., An
             if detour.get() is not None:  # its replay would replace the op's record by one that leads nowhere
                 raise SeqparError(
                     "A checkpoint that keeps attention cannot reach into compiled code. Use checkpoint='layers' or "
-                    "'halves', or do not compile."
+                    "'two_level', or do not compile."
                 )
             for key in arguments.keys() & {"q", "k", "v", "joint_q", "joint_k", "joint_v"}:
                 arguments[key] = arguments[key].transpose(1, 2)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from seqpar._runtime.agreement import Claim, agree
+from seqpar._runtime.agreement import Summary, agree
 from seqpar.errors import SeqparError
 from seqpar.layout import Layout, agree_once, check_layout, check_order, memo
 from seqpar.mesh import Mesh, MeshLike, resolve
@@ -76,7 +76,7 @@ def settle(
     q, k, _ = qkv
     at = dims.index("S")
 
-    def describe() -> Claim:
+    def describe() -> Summary:
         facts = describe_qkv(*qkv, dims)
         batch = q.shape[dims.index("B")]
         if layout is not None:
@@ -88,7 +88,7 @@ def settle(
                 f"q has {q.shape[at]} tokens and k has {k.shape[at]}, but layout describes both. Shard k and v with "
                 "layout.shard, or pass kv_layout= for cross attention."
             )
-        return Claim(facts | {"kv_layout": repr(kv_layout)} | check(), (q.shape[at], k.shape[at]))
+        return Summary(facts | {"kv_layout": repr(kv_layout)} | check(), (q.shape[at], k.shape[at]))
 
     def once() -> Facts:
         check_order("layout", layout, mesh, q.shape[at])
@@ -100,9 +100,9 @@ def settle(
         agree_once(layout, what, describe, once)
         return layout, kv_layout or layout
 
-    def describe_all() -> Claim:
+    def describe_all() -> Summary:
         claim = describe()
-        return Claim({**claim.facts, **once()}, claim.counts)
+        return Summary({**claim.facts, **once()}, claim.counts)
 
     q_lens, kv_lens = zip(*agree(mesh.sp_group, what, describe_all), strict=True)
     layout = Layout(sum(q_lens), shard_lens=q_lens, mesh=mesh)

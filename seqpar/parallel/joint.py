@@ -22,6 +22,14 @@ class Joint:
     """The second stream's q, k and v as [B, N, tokens, H]: whole and alike on every rank, or `sharded` by `layout`.
 
     Its tokens stand before the main stream's if `first`, else after; with documents, within each pair of documents.
+
+    Example:
+        >>> layout = seqpar.Layout(100)
+        >>> q = torch.randn(1, 4, layout.local_len, 16)
+        >>> text = torch.ones(1, 4, 7, 16)
+        >>> image_out, text_out = seqpar.attention(q, q, q, layout, joint=seqpar.Joint(text, text, text))
+        >>> text_out.shape
+        torch.Size([1, 4, 7, 16])
     """
 
     q: Tensor
@@ -63,7 +71,7 @@ class Joining:
         self._second = joint.layout or Layout(joint.q.shape[2], mesh=main.mesh)
         self._pair, self._batch = (main, self._second)[:: self._step], len(joint.q)
         key = "joined", joint.first, joint.layout or self._second.seq_len, self._batch
-        self.layout, self._places = memo(main, key, lambda: _join(*self._pair, self._batch))
+        self.layout, self._places = memo(main, key, lambda: _join(self._pair[0], self._pair[1], self._batch))
 
     def holdings(self) -> Holdings:
         """Each rank's tokens of the joined sequence, with the second stream cut by its layout."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from seqpar._runtime.stand_in import traced_as
 from seqpar.errors import SeqparError
 from seqpar.layout import Layout
 from seqpar.mesh import MeshLike
@@ -22,9 +23,17 @@ ORDERS = {"BNSH": (1, 2), "BSNH": None, "SBNH": (0, 1)}
 class UlyssesAttention(nn.Module):
     """Run `fn(q, k, v, **kwargs)` on the whole sequence and a share of the heads.
 
-    `dims` is the order of the tensors that you pass, that `fn` gets and returns, and that you get back. `fn` must
-    treat heads alike and apart. It gets strided views, with KV heads grouped as they were passed, and is called up to
-    three times where a rank's share cuts through groups.
+    Args:
+        fn: It must treat heads alike and apart. It gets strided views, with KV heads grouped as they were passed, and
+            is called up to three times where a rank's share cuts through groups.
+        dims: The order of the tensors that you pass, that `fn` gets and returns, and that you get back.
+
+    Example:
+        >>> layout = seqpar.Layout(100)
+        >>> q = torch.randn(1, 4, layout.local_len, 16)
+        >>> attend = seqpar.UlyssesAttention(torch.nn.functional.scaled_dot_product_attention)
+        >>> attend(q, q, q, layout, is_causal=True).shape == q.shape
+        True
     """
 
     def __init__(self, fn: Callable[..., Tensor], dims: str = "BNSH", *, mesh: MeshLike | None = None) -> None:
@@ -35,6 +44,7 @@ class UlyssesAttention(nn.Module):
             raise SeqparError(f"fn={fn!r} cannot be called. Pass a function or module that takes (q, k, v).")
         self.fn, self.dims, self.mesh = fn, dims, mesh
 
+    @traced_as("seqpar_function")
     def forward(
         self,
         q: Tensor,

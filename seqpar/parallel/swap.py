@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from seqpar._runtime.agreement import Claim, agree
+from seqpar._runtime.agreement import Summary, agree
 from seqpar.collectives.exchange import HEADS, TOKENS, Split, exchange_as_op
 from seqpar.errors import SeqparError
 from seqpar.layout import Layout, agree_once, check_layout
@@ -24,14 +24,24 @@ def all_to_all(
 ) -> Tensor:
     """(1, 2) turns [B, N, S_local, H] into [B, N_local, S, H], and (2, 1) turns it back. Backward swaps the two.
 
-    Heads are split evenly, the first ranks taking the remainder; so are tokens, unless `layout` says otherwise. The
-    ranks tell each other their sizes on the host at every call, unless `layout` is given and, for (2, 1), `heads` = N.
-    In compiled code, sizes that are not given must be equal on all ranks. `name` labels the call in profiles.
+    The ranks tell each other their sizes on the host at every call, unless `layout` and, for (2, 1), `heads` are given.
+    In compiled code, sizes that are not given must be equal on all ranks.
+
+    Args:
+        layout: How the tokens are split. By default evenly, as heads are, with the first ranks taking the remainder.
+        heads: N, for (2, 1).
+        name: A label for the call in profiles.
+
+    Example:
+        >>> layout = seqpar.Layout(100)
+        >>> q = torch.randn(1, 4, layout.local_len, 16)
+        >>> seqpar.all_to_all(q, 1, 2, layout=layout).shape[2]
+        100
     """
     mesh = mesh_for(mesh, layout)
     ranks = mesh.sp_size
 
-    def describe() -> Claim:
+    def describe() -> Summary:
         return _describe(x, scatter_idx, gather_idx, layout, heads, mesh)
 
     compiling = torch.compiler.is_compiling()
@@ -43,7 +53,7 @@ def all_to_all(
         gathered = []
     else:
         counts = agree(
-            mesh.sp_group, "all_to_all", lambda: Claim({**describe().facts, "layout": layout}, [x.shape[gather_idx]])
+            mesh.sp_group, "all_to_all", lambda: Summary({**describe().facts, "layout": layout}, [x.shape[gather_idx]])
         )
         gathered = [count for (count,) in counts]
 
@@ -57,7 +67,7 @@ def all_to_all(
 
 def _describe(
     x: Tensor, scatter_idx: int, gather_idx: int, layout: Layout | None, heads: int | None, mesh: Mesh
-) -> Claim:
+) -> Summary:
     check_4d("x", x)
     if (scatter_idx, gather_idx) not in ((HEADS, TOKENS), (TOKENS, HEADS)):
         raise SeqparError(
@@ -79,7 +89,7 @@ def _describe(
             raise SeqparError(
                 f"x has {x.shape[1]} heads, but heads={heads} gives it {share}. Pass the count over all ranks."
             )
-    return Claim(
+    return Summary(
         {
             "scatter_idx": scatter_idx,
             "batch size": x.shape[0],

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -49,14 +49,8 @@ def ulysses(local: Local, streams: Sequence[Stream], mesh: Mesh, *, random: bool
     # To `wrap` this is then one call, and it leaves alone the SDPA call inside, which has the whole sequence already.
     if has_torch_function(tensors):
         return handle_torch_function(ulysses, tensors, local, streams, mesh, random=random, chunks=chunks)
-    attend = partial(_exchange_around, local, streams, tensors, mesh, random, chunks)
-    through = detour.get()
-    return attend() if through is None else through(attend, tensors[0].device)
-
-
-def _exchange_around(
-    local: Local, streams: Sequence[Stream], tensors: list[Tensor], mesh: Mesh, random: bool, chunks: int
-) -> Sequence[Tensor]:
+    if (through := detour.get()) is not None:
+        return through(partial(_without_detour, local, streams, mesh, random=random, chunks=chunks), tensors[0].device)
     # Ranks are often seeded alike, and would then drop the same pattern from different heads.
     with seeded(tensors[0].device, draw_seed(), mesh.sp_rank) if random and mesh.sp_size > 1 else nullcontext():
         if (group := mesh.ulysses_group) is None:
@@ -65,6 +59,14 @@ def _exchange_around(
         layouts = [layout for stream in streams for layout in (stream.layout, stream.kv_layout, stream.kv_layout)]
         tokens = [None if layout is None else layout.shard_lens[member] for layout in layouts]
         return around_heads(local, tensors, tokens, group, chunks)
+
+
+def _without_detour(*args: Any, **kwargs: Any) -> Sequence[Tensor]:
+    token = detour.set(None)
+    try:
+        return ulysses(*args, **kwargs)
+    finally:
+        detour.reset(token)
 
 
 def around_heads(

@@ -151,8 +151,8 @@ class Memory(Section):
         default=None, description="The same for all of a layer but its attention."
     )
     head_chunks: PositiveInt | None = Field(default=None, description="Run attention in this many chunks of heads.")
-    checkpoint: Literal["off", "keep_attention", "layers", "halves"] | None = Field(
-        default=None, description="What is recomputed in backward: `off`, `keep_attention`, `layers` or `halves`."
+    checkpoint: Literal["off", "keep_attention", "layers", "two_level", "halves"] | None = Field(
+        default=None, description="What is recomputed in backward: `off`, `keep_attention`, `layers` or `two_level`."
     )
     offload: Text | None = Field(default=None, description="Where kept activations wait: `host`, or a folder.")
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
-from seqpar._runtime.agreement import Claim, agree, peers_alive
+from seqpar._runtime.agreement import Summary, agree, peers_alive
 from seqpar.collectives.traffic import counted
 from seqpar.errors import SeqparError
 from seqpar.mesh import init
@@ -144,14 +144,14 @@ class Run:
 
     def _record(self, metrics: dict[str, Any]) -> int:
         """Log the step, and learn in the same exchange whether any rank was told to stop."""
-        sent = agree(dist.group.WORLD, "counting the bytes sent", lambda: Claim(counts=[metrics["bytes_sent"]]))
+        sent = agree(dist.group.WORLD, "counting the bytes sent", lambda: Summary(counts=[metrics["bytes_sent"]]))
         metrics["bytes_sent"] = sum(count for (count,) in sent)
 
-        def write() -> Claim:
+        def write() -> Summary:
             if self.writes:
                 self.output.log(metrics)
                 self.board.add(metrics)
-            return Claim(counts=[self.stop_signal])
+            return Summary(counts=[self.stop_signal])
 
         return max(signal for (signal,) in agree(dist.group.WORLD, "writing the output", write))
 

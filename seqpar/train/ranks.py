@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from seqpar._runtime.agreement import Claim, agree, share
+from seqpar._runtime.agreement import Summary, agree, share
 
 T = TypeVar("T")
 
@@ -14,9 +14,9 @@ def together(what: str, work: Callable[[], T], facts: Callable[[T], dict[str, An
     """This rank's result of `work`. The `facts` about it must be equal on all ranks."""
     results = []
 
-    def describe() -> Claim:
+    def describe() -> Summary:
         results.append(work())
-        return Claim(facts(results[0]))
+        return Summary(facts(results[0]))
 
     agree(dist.group.WORLD, what, describe)
     return results[0]

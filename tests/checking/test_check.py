@@ -28,11 +28,12 @@ class Handwritten(nn.Module):
 def _verdicts(mesh, name):
     torch.manual_seed(mesh.sp_rank)
     x = torch.randn(2, 16, D)
-    if name == "long sequences only":
+    if name == "a false promise":
         model = build("llama")
         model.model.layers[1].mlp = nn.Sequential(
             Apply(lambda x: x.roll(1, 1) if x.shape[1] > 14 else x), model.model.layers[1].mlp
         )
+        seqpar.parallelize(model, plan={"model.layers.1.mlp.0": "shard"}, mesh=mesh)
     models = {
         "llama": lambda: (build("llama"), None),
         "parallelized": lambda: (seqpar.parallelize(build("gpt2"), mesh=mesh), None),
@@ -41,7 +42,7 @@ def _verdicts(mesh, name):
         "wrapped": lambda: (seqpar.wrap(Block()), x),
         "default mesh": lambda: (Block(attend=lambda q, k, v, mask, is_causal: seqpar.attention(q, k, v)), x),
         "handwritten": lambda: (Handwritten(), x),
-        "long sequences only": lambda: (model, None),
+        "a false promise": lambda: (model, None),
         "pooling": lambda: (nn.Sequential(Block(), Block(Apply(lambda x: F.avg_pool1d(x.mT, 3, 1, 1).mT))), x),
         "gradient": lambda: (Handwritten("gradient"), x),
         "bloom": lambda: (build("bloom"), None),
@@ -61,7 +62,7 @@ def test_sound_models_pass_on_all_four_batches(pool, name):
 @pytest.mark.parametrize(
     ("name", "verdict", "detail"),
     [
-        ("long sequences only", "differs", "the output of model.layers.1.mlp.0"),
+        ("a false promise", "differs", "the output of model.layers.1.mlp.0"),
         ("pooling", "differs", "the output of 1.before"),
         ("gradient", "differs", "the gradient of first.bias"),
         ("bloom", "refused", "BloomForCausalLM cannot be split"),

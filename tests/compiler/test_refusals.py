@@ -145,7 +145,7 @@ def _python_function(mesh):
 
     stock, x = After(lambda m, x: x * torch.sym_float(x.shape[1]) ** -0.5), torch.randn(2, 12, 4)
     model = seqpar.auto_parallelize(copy.deepcopy(stock), {"x": 1}, backend=None, mesh=mesh)
-    with mock.patch("seqpar.models.graph.driver.capture", capture_with_own_addresses):
+    with mock.patch("seqpar.models.graph.model.capture", capture_with_own_addresses):
         got, expected = model(x), stock(x)
     torch.testing.assert_close(got, expected)
     (got.square().sum() + expected.square().sum()).backward()

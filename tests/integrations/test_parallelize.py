@@ -25,7 +25,7 @@ def _lengths(mesh):
         torch.testing.assert_close((got.logits, got.hidden_states), (whole.logits, whole.hidden_states))
         local = model(**batch, return_shards=True).logits
         torch.testing.assert_close(local, Layout(length, mesh=mesh).shard(whole.logits, 1))
-        assert model(**batch).logits is None
+        assert "logits" not in model(**batch)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])

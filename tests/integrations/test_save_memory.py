@@ -21,7 +21,7 @@ PARTS = {
     "layers": Settings(tile_layers=4),
     "heads": Settings(head_chunks=3),
     "checkpoint": Settings(checkpoint="layers"),
-    "halves": Settings(checkpoint="halves"),
+    "two levels": Settings(checkpoint="two_level"),
     "keep attention": Settings(checkpoint="keep_attention"),
     "keep attention, tiled": replace(TINY, checkpoint="keep_attention"),
     "all": TINY,
@@ -107,7 +107,7 @@ def _dropout(mesh, name):
     assert ((loss(1e-4) - loss(-2e-4)) / 2e-4).item() == pytest.approx(slope.item(), rel=2e-3, abs=5e-3)
 
 
-@pytest.mark.parametrize("name", ["all", "halves", "keep attention"])
+@pytest.mark.parametrize("name", ["all", "two levels", "keep attention"])
 def test_every_run_of_a_layer_drops_the_same_units(pool, name):
     pool.run(2, _dropout, name)
 
@@ -169,8 +169,7 @@ def _changes(mesh):
 
     model, stock = twins(build("gemma2"), mesh)
     model.config.final_logit_softcapping = stock.config.final_logit_softcapping = 1.0
-    with pytest.raises(SeqparError, match="something else to its logits"):
-        model(**text())
+    assert_same_step(model, stock, mesh, text())
     assert_same_step(seqpar.parallelize(model, True, mesh=mesh), stock, mesh, text())
     for bad, message in (("yes", "True, False or"), (Settings(offload="/no/such"), "writable folder")):
         with pytest.raises(SeqparError, match=message):

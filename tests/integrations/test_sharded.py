@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import seqpar
+from seqpar.models import verify
 from tests.integrations.families import VOCAB, build
 
 
@@ -45,9 +47,11 @@ def _compare(_, shard, shard_first):
     backward(run(input_ids=mine, labels=mine).loss)
     for p, expected in zip(model.parameters(), stock.parameters(), strict=True):
         torch.testing.assert_close(gradient(p), expected.grad, rtol=1e-3, atol=1e-5)
-    plan = model._seqpar.plan()
-    assert plan.cut_inputs
-    assert plan.loss is not None
+    with mock.patch.object(verify, "trace", side_effect=AssertionError):  # what an engine does is no change
+        backward(run(input_ids=mine, labels=mine).loss)
+    plan = seqpar.explain(model, quiet=True)
+    assert {plan[name].style for name in ("model.embed_tokens", "model.layers.1", "lm_head")} == {"shard"}
+    assert "gather" not in {entry.style for entry in plan.values()}
     close()
 
 

@@ -26,6 +26,7 @@ from seqpar._compat.tracing import (
     symbolic_length,
 )
 from seqpar._runtime.autograd_walk import nodes_behind
+from seqpar._runtime.changes import Changes
 from seqpar.errors import SeqparError, SeqparWarning
 from seqpar.mesh import Mesh
 from seqpar.models.graph.nodes import argument, checkpoint_of, mutates, operands, source_of
@@ -70,8 +71,15 @@ def capture(
 
     def _traced_forward(*tensors: Tensor) -> list:
         label_new_nodes("the inputs")
-        with standing_in(model, state, tensors[: len(state)]), reentrant_checkpoints_through(as_non_reentrant), watch:
-            leaves, spec = pytree.tree_flatten(forward(tensors[len(state) :]))
+        with Changes() as changes:
+            for name, each in model.named_modules():
+                changes.around_call(each, watch.call_module, name)
+            with (
+                standing_in(model, state, tensors[: len(state)]),
+                reentrant_checkpoints_through(as_non_reentrant),
+                watch,
+            ):
+                leaves, spec = pytree.tree_flatten(forward(tensors[len(state) :]))
         specs.append(spec)
         _check_outputs(leaves, watch)
         return leaves

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from seqpar.models.graph.capture import Captured
 from seqpar.models.graph.nodes import Frame, Split, example, operands, shape
-from seqpar.models.graph.rules import RESULT, Way, sequence_in, way_through
+from seqpar.models.graph.strategies import RESULT, Strategy, sequence_in, strategy_for
 from seqpar.models.graph.watch import ATTENTION, DROPOUT
 
 aten = torch.ops.aten
@@ -33,18 +33,20 @@ class Needs:
     """The forms in which one node's value is wanted."""
 
     whole_for: list[Node]  # the users that want all of it
-    parts: dict[Split, Way | None]  # each with the way to compute it alone, or None to cut it from the whole
+    parts: dict[Split, Strategy | None]  # each with the strategy to compute it alone, or None to cut it from the whole
 
 
-def follow(captured: Captured) -> dict[Node, Way]:
-    """The nodes that run on shards, each with its way."""
-    sharded: dict[Node, Way] = {}
+def follow(captured: Captured) -> dict[Node, Strategy]:
+    """The nodes that run on shards, each with its strategy."""
+    sharded: dict[Node, Strategy] = {}
     # Where the tokens are, also in tensors that are whole.
     tokens = {node: Split(dim, Frame(captured.length)) for node, dim in captured.token_dims.items()}
 
-    def gathered_elements(node: Node, way: Way) -> int:
+    def gathered_elements(node: Node, strategy: Strategy) -> int:
         moved = [
-            x for x, wanted in zip(operands(node), way.operands, strict=True) if held(sharded, x) not in (None, wanted)
+            x
+            for x, wanted in zip(operands(node), strategy.operands, strict=True)
+            if held(sharded, x) not in (None, wanted)
         ]
         sizes = [math.prod(shape(x), start=captured.length**0) for x in moved]
         return sum(int(size.subs(dict.fromkeys(size.free_symbols, captured.example_length))) for size in sizes)
@@ -52,25 +54,25 @@ def follow(captured: Captured) -> dict[Node, Way]:
     for node in captured.module.graph.nodes:
         if node.op != "call_function" or example(node) is None:
             continue
-        ways = [
-            (x, way)
+        strategies = [
+            (x, strategy)
             for index, x in enumerate(operands(node))
-            if x in tokens and (way := way_through(node, index, tokens[x])) is not None
+            if x in tokens and (strategy := strategy_for(node, index, tokens[x])) is not None
         ]
-        forced = [way for x, way in ways if held(sharded, x)]
-        free = [way for _, way in ways if way.kind in ("per token", "attention")]
+        forced = [strategy for x, strategy in strategies if held(sharded, x)]
+        free = [strategy for _, strategy in strategies if strategy.kind in ("per token", "attention")]
         if forced:
-            sharded[node] = min(forced, key=lambda way, node=node: gathered_elements(node, way))  # type: ignore[misc]
+            sharded[node] = min(forced, key=lambda strategy, node=node: gathered_elements(node, strategy))  # type: ignore[misc]
         elif free and node.target in _WORK and not any(held(sharded, x) for x in operands(node)):
             sharded[node] = free[0]
-        way = sharded.get(node) or next(iter(free), None)
-        found = (way and way.result) or _guess(node, captured)
+        strategy = sharded.get(node) or next(iter(free), None)
+        found = (strategy and strategy.result) or _guess(node, captured)
         if found is not None:
             tokens[node] = found
     return sharded
 
 
-def held(sharded: dict[Node, Way], node: Node) -> Split | None:
+def held(sharded: dict[Node, Strategy], node: Node) -> Split | None:
     """How a node's value is split, if it exists only in shards."""
     return sharded[node].result if node in sharded else None
 
@@ -85,7 +87,10 @@ def _guess(node: Node, captured: Captured) -> Split | None:
 
 
 def trace_needs(
-    nodes: list[Node], sharded: dict[Node, Way], wanted: Iterable[tuple[Node, Split | None]], given: Iterable[Node] = ()
+    nodes: list[Node],
+    sharded: dict[Node, Strategy],
+    wanted: Iterable[tuple[Node, Split | None]],
+    given: Iterable[Node] = (),
 ) -> dict[Node, Needs]:
     """What it takes to have the `wanted` values. The masks of the attention nodes in `given` come from elsewhere."""
     needs: dict[Node, Needs] = {}
@@ -96,7 +101,7 @@ def trace_needs(
         if split is None or held(sharded, node) not in (None, split):
             need.whole_for.append(user)
         if split is not None and split not in need.parts:
-            need.parts[split] = None if node in sharded else _way_to_part(node, split, sharded)
+            need.parts[split] = None if node in sharded else _strategy_for_part(node, split, sharded)
             if node not in sharded and need.parts[split] is None:
                 need.whole_for.append(user)
 
@@ -109,9 +114,9 @@ def trace_needs(
         if node in sharded:
             runs = [sharded[node].operands]
         else:
-            runs = [way.operands for way in need.parts.values() if way] + [(None,) * len(tensors)] * bool(
-                need.whole_for
-            )
+            runs = [strategy.operands for strategy in need.parts.values() if strategy] + [
+                (None,) * len(tensors)
+            ] * bool(need.whole_for)
         for splits in runs:
             for x, split in list(zip(tensors, splits, strict=True))[: 3 if node in given else None]:
                 want(x, split, node)
@@ -128,13 +133,13 @@ def is_known_number(node: Node) -> bool:
     return node.target in SIZE_QUERIES
 
 
-def _way_to_part(node: Node, split: Split, sharded: dict[Node, Way]) -> Way | None:
+def _strategy_for_part(node: Node, split: Split, sharded: dict[Node, Strategy]) -> Strategy | None:
     """How to compute only a part of a tensor that could be had whole."""
     # A second run of dropout would drop other units.
     if node.op != "call_function" or node.target in (DROPOUT, ATTENTION):
         return None
     if node.target is operator.getitem:
         (parent,) = operands(node)
-        if parent in sharded or _way_to_part(parent, split, sharded) is None:
+        if parent in sharded or _strategy_for_part(parent, split, sharded) is None:
             return None
-    return way_through(node, RESULT, split)
+    return strategy_for(node, RESULT, split)

@@ -17,14 +17,14 @@ from seqpar.models.graph.follow import is_known_number, trace_needs
 from seqpar.models.graph.nodes import Frame, Split, is_random, operands, shape, source_of
 from seqpar.models.graph.patterns import Pattern, add_rows, empty_outline, is_odd, recognize
 from seqpar.models.graph.rewrite import Writer
-from seqpar.models.graph.rules import Way
 from seqpar.models.graph.runtime import Reading
+from seqpar.models.graph.strategies import Strategy
 from seqpar.models.graph.watch import ATTENTION, DROPOUT
 
 ROWS = 256
 
 
-def readable_masks(captured: Captured, sharded: dict[Node, Way], learned: set[Node]) -> dict[Node, Node]:
+def readable_masks(captured: Captured, sharded: dict[Node, Strategy], learned: set[Node]) -> dict[Node, Node]:
     """For each attention, its square mask if that follows from inputs and buffers with no communication or chance."""
     tainted = set(learned)
     for node in captured.module.graph.nodes:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from seqpar._compat.tracing import schema
+from seqpar.models.rules import argument_of
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,7 @@ def operands(node: Node) -> list[Node]:
 
 def argument(node: Node, name: str, default: Any = None) -> Any:
     """What a node passes for the operator's parameter `name`; `default` if the operator has none."""
-    for index, parameter in enumerate(schema(node.target).arguments):
-        if parameter.name == name:
-            return node.args[index] if index < len(node.args) else node.kwargs.get(name, parameter.default_value)
-    return default
+    return argument_of(node.target, node.args, node.kwargs, name, default)
 
 
 def mutates(node: Node) -> bool:
@@ -85,6 +83,10 @@ def is_random(node: Node) -> bool:
 
 def source_of(node: Node) -> str:
     return node.meta.get("source", "the end of forward")
+
+
+def module_of(node: Node) -> str:
+    return node.meta.get("module", "")
 
 
 def checkpoint_of(node: Node) -> int | None:

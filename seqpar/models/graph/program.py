@@ -17,9 +17,10 @@ from seqpar.models.graph.capture import Captured
 from seqpar.models.graph.checkpoints import Backend, compile_graph
 from seqpar.models.graph.follow import follow, held, trace_needs
 from seqpar.models.graph.masks import MaskReader, readable_masks
-from seqpar.models.graph.nodes import is_random, source_of
-from seqpar.models.graph.report import Rewrite, count_operations, list_gathers, shape_text
+from seqpar.models.graph.nodes import is_random, module_of, source_of
+from seqpar.models.graph.report import Rewrite, count_operations, list_gathers, plan_of, shape_text
 from seqpar.models.graph.rewrite import Writer, place
+from seqpar.models.plan import is_in
 
 _REMEMBERED_LENGTHS = 16
 
@@ -27,12 +28,15 @@ _REMEMBERED_LENGTHS = 16
 class Program:
     """One rank's form of a captured graph, for every length at which that graph holds."""
 
-    def __init__(self, captured: Captured, learned: Sequence[bool], mesh: Mesh, backend: Backend) -> None:
-        """`learned` says which of the graph's inputs need a gradient."""
+    def __init__(
+        self, captured: Captured, learned: Sequence[bool], mesh: Mesh, backend: Backend, gathered: Sequence[str] = ()
+    ) -> None:
+        """`learned` says which of the graph's inputs need a gradient. `gathered` are modules that run whole."""
         self.captured, self.mesh = captured, mesh
         graph = captured.module.graph
         nodes, inputs = list(graph.nodes), graph.find_nodes(op="placeholder")
-
+        for node in nodes:
+            node.meta["gathered"] = next((name for name in gathered if is_in(module_of(node), name)), None)
         sharded = follow(captured)
         masks = readable_masks(captured, sharded, {x for x, flag in zip(inputs, learned, strict=True) if flag})
         self._readers = {mask: MaskReader(captured, mask) for mask in dict.fromkeys(masks.values())}
@@ -47,6 +51,7 @@ class Program:
         self._frames = list(dict.fromkeys(writer.frames + others))
         self._gathers = list_gathers(needs, sharded, nodes, captured.length)
         self._counts = count_operations(needs, sharded, captured.length)
+        self.plan = plan_of(needs, sharded, captured)
         self._gathered_outputs: list[str] = []
         self._shares: dict[int, list[runtime.Share] | None] = {}
         self._run, self._checkpoints = compile_graph(self.module, backend)

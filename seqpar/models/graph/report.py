@@ -1,6 +1,7 @@
 """What the rewrite did to one graph."""
 
 import linecache
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,9 +9,12 @@ from dataclasses import dataclass
 import sympy
 from torch.fx import Node
 
+from seqpar.models.graph.capture import Captured
 from seqpar.models.graph.follow import Needs, held
-from seqpar.models.graph.nodes import example, is_random, operands, shape, source_of
-from seqpar.models.graph.rules import Way, has_rule
+from seqpar.models.graph.nodes import example, is_random, module_of, operands, shape, source_of
+from seqpar.models.graph.strategies import Strategy, has_rule
+from seqpar.models.plan import Entry, Plan
+from seqpar.models.rules import name_of
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ def shape_text(node: Node, length: sympy.Symbol) -> str:
 
 
 def list_gathers(
-    needs: Mapping[Node, Needs], sharded: dict[Node, Way], nodes: Sequence[Node], length: sympy.Symbol
+    needs: Mapping[Node, Needs], sharded: dict[Node, Strategy], nodes: Sequence[Node], length: sympy.Symbol
 ) -> tuple[Gather, ...]:
     gathers = []
     for node in nodes:
@@ -63,7 +67,28 @@ def list_gathers(
     return tuple(gathers)
 
 
-def _cause(user: Node, sharded: dict[Node, Way]) -> str:
+def plan_of(needs: Mapping[Node, Needs], sharded: dict[Node, Strategy], captured: Captured) -> Plan:
+    entries, sizes = (
+        {"": Entry("shard", "it is one graph, in which operations run on shards but for those below")},
+        [0, 0],
+    )
+    for node in filter(needs.__contains__, captured.module.graph.nodes):
+        if node in sharded and sharded[node].kind == "attention":
+            entries.setdefault(module_of(node), Entry("exchange", "attention"))
+        for user in needs[node].whole_for if held(sharded, node) else ():
+            name = module_of(user) if user.meta.get("gathered") is None else user.meta["gathered"]
+            operation = f"{name_of(user.target)} at {os.path.basename(source_of(user))}"
+            entries[name] = Entry("gather", f"for {operation}, {_cause(user, sharded)}")
+        size = sympy.prod(shape(node), sympy.Integer(1))
+        if node.op == "call_function" and size.has(captured.length) and not getattr(node.target, "is_view", False):
+            is_whole = node not in sharded and bool(needs[node].whole_for)
+            sizes[is_whole] += int(size.subs(dict.fromkeys(size.free_symbols, captured.example_length)))
+    return Plan(entries, sizes[True] / max(sum(sizes), 1))
+
+
+def _cause(user: Node, sharded: dict[Node, Strategy]) -> str:
+    if user.meta.get("gathered") is not None:
+        return "as the plan says"
     if user in sharded:
         return "which pairs it with other tokens than its own"
     if is_random(user):
@@ -71,13 +96,15 @@ def _cause(user: Node, sharded: dict[Node, Way]) -> str:
     return "which works along the sequence" if has_rule(user) else "which has no rule"
 
 
-def count_operations(needs: Mapping[Node, Needs], sharded: dict[Node, Way], length: sympy.Symbol) -> dict[str, int]:
+def count_operations(
+    needs: Mapping[Node, Needs], sharded: dict[Node, Strategy], length: sympy.Symbol
+) -> dict[str, int]:
     counts = dict.fromkeys(("per token", "attention", "shift", "reduction", "on the whole sequence"), 0)
     for node, need in needs.items():
         if node.op != "call_function" or example(node) is None:
             continue
-        for way in [sharded[node]] if node in sharded else filter(None, need.parts.values()):
-            counts[way.kind] += 1
+        for strategy in [sharded[node]] if node in sharded else filter(None, need.parts.values()):
+            counts[strategy.kind] += 1
         if node not in sharded and need.whole_for:
             counts["on the whole sequence"] += any(
                 size.has(length) for x in (node, *operands(node)) for size in shape(x)

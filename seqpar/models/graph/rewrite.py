@@ -16,7 +16,7 @@ from seqpar.models.graph import runtime
 from seqpar.models.graph.capture import Captured
 from seqpar.models.graph.follow import Needs, held, is_known_number
 from seqpar.models.graph.nodes import Frame, Split, argument, checkpoint_of, example, mutates, operands, shape, size_of
-from seqpar.models.graph.rules import EXTREMES, RANKED_EXTREMES, SUMS, Way, named_dims
+from seqpar.models.graph.strategies import EXTREMES, RANKED_EXTREMES, SUMS, Strategy, operation
 from seqpar.models.graph.watch import ATTENTION, DROPOUT
 
 aten = torch.ops.aten
@@ -46,7 +46,7 @@ class Writer:
     A node that computes has in its meta the `checkpoint` that it is in, and what it is `like` in shape and dtype.
     """
 
-    def __init__(self, captured: Captured, sharded: dict[Node, Way], mask_slots: Mapping[Node, int]) -> None:
+    def __init__(self, captured: Captured, sharded: dict[Node, Strategy], mask_slots: Mapping[Node, int]) -> None:
         self.captured, self.sharded, self.mask_slots = captured, sharded, mask_slots
         self.graph = fx.Graph()
         self.frames: list[Frame] = []
@@ -78,9 +78,9 @@ class Writer:
                 values[node, None] = self._call(runtime.gather, values[node, split], self._share(split), place(split))
         elif need.whole_for:
             values[node, None] = self._whole(node)
-        for part, way in need.parts.items():
-            if way is not None:
-                values[node, part] = self._on_shards(node, way)
+        for part, strategy in need.parts.items():
+            if strategy is not None:
+                values[node, part] = self._on_shards(node, strategy)
             elif part != split:
                 values[node, part] = self._call(runtime.shard, values[node, None], self._share(part), place(part))
 
@@ -98,37 +98,37 @@ class Writer:
             return self.graph.call_method("copy_", (self._input(operands(node)[0]), args[1]))
         return self._call(_ANYWHERE.get(node.target, node.target), *args, **kwargs)
 
-    def _on_shards(self, node: Node, way: Way) -> Any:
-        first = next((split for split in way.operands if split is not None), way.result)
+    def _on_shards(self, node: Node, strategy: Strategy) -> Any:
+        first = next((split for split in strategy.operands if split is not None), strategy.result)
         assert first is not None
-        if way.kind == "attention":
-            return self._attention(node, way)
-        args, kwargs = self._arguments(node, way.operands)
-        if way.kind == "reduction":
+        if strategy.kind == "attention":
+            return self._attention(node, strategy)
+        args, kwargs = self._arguments(node, strategy.operands)
+        if strategy.kind == "reduction":
             return self._reduction(node, args, first)
-        assert way.result is not None
-        if way.kind == "shift":
-            shares = self._share(first), self._share(way.result)
-            return args[0] if first == way.result else self._call(runtime.trim, args[0], *shares, first.dim)
+        assert strategy.result is not None
+        if strategy.kind == "shift":
+            shares = self._share(first), self._share(strategy.result)
+            return args[0] if first == strategy.result else self._call(runtime.trim, args[0], *shares, first.dim)
         if node.target is DROPOUT:
             return self._call(runtime.dropout, *args, self._share(first))
         for index, parameter in enumerate(schema(node.target).arguments if schema(node.target) else ()):
             if parameter.name == "size":
                 # The tokens' size changes, so it cannot be left for -1 to stand for, nor be taken as it was.
                 sizes = list(args[index])
-                sizes[way.result.dim] = self._local_size(way.result)
+                sizes[strategy.result.dim] = self._local_size(strategy.result)
                 args[index] = sizes
         return self._call(_ANYWHERE.get(node.target, node.target), *args, **kwargs)
 
-    def _attention(self, node: Node, way: Way) -> Node:
-        qkv = [self._values[pair] for pair in zip(operands(node)[:3], way.operands, strict=False)]
+    def _attention(self, node: Node, strategy: Strategy) -> Node:
+        qkv = [self._values[pair] for pair in zip(operands(node)[:3], strategy.operands, strict=False)]
         mask, causal, scale, dropout_p = node.args[3:]
         if node in self.mask_slots:
             reading = self._call(operator.getitem, self._masks, self.mask_slots[node])
             return self._call(runtime.attend_as_read, *qkv, reading, causal, scale, dropout_p)
         if isinstance(mask, Node):
             mask = self._values[mask, None]
-        shares = [self._share(split) for split in way.operands[:2] if split is not None]
+        shares = [self._share(split) for split in strategy.operands[:2] if split is not None]
         return self._call(runtime.attend, *qkv, mask, causal, scale, dropout_p, *shares)
 
     def _reduction(self, node: Node, args: list, split: Split) -> Node:
@@ -138,7 +138,7 @@ class Writer:
         if target is aten.select.int:
             index = self._call(operator.mod, args[2], self._number(split.frame.extent))
             return self._call(runtime.select, args[0], share, split.dim, index)
-        dims, keepdim = named_dims(node), bool(argument(node, "keepdim"))
+        dims, keepdim = operation(node).dims(), bool(argument(node, "keepdim"))
         if target in EXTREMES:
             return self._call(runtime.extreme, args[0], share, dims, keepdim, target in _LARGEST)
         if target in RANKED_EXTREMES:

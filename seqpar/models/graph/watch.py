@@ -66,12 +66,12 @@ def users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
     return UNKNOWN_LINE
 
 
-def label_new_nodes(source: str, checkpoint: int | None = None) -> None:
+def label_new_nodes(source: str, checkpoint: int | None = None, module: str = "") -> None:
     mode: Any = get_proxy_mode()
     for node in () if mode is None else reversed(mode.tracer.graph.nodes):
         if "source" in node.meta:
             break
-        node.meta.update(source=source, checkpoint=checkpoint)
+        node.meta.update(source=source, checkpoint=checkpoint, module=module)
 
 
 class Watch(Intercept):
@@ -83,6 +83,14 @@ class Watch(Intercept):
         self.function_line: str | None = None  # of the first call inside an autograd.Function
         self._checkpoints: dict[object, int] = {}  # by their hooks
         self.has_other_hooks = False  # for saved tensors, set by the model
+        self._module = ""
+
+    def call_module(self, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        outer, self._module = self._module, name
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self._module = outer
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: dict | None = None
@@ -101,7 +109,7 @@ class Watch(Intercept):
         result = self._call(func, types, args, kwargs)
         if was_free and self._length.node.expr.is_number:
             self.fixed_by = f"{name} at {source}"
-        label_new_nodes(source, checkpoint)
+        label_new_nodes(source, checkpoint, self._module)
         return result
 
     def _checkpoint(self) -> int | None:

@@ -64,7 +64,7 @@ def _attend(
 
 
 def verify_when_run(wrapper: Any, args: tuple, kwargs: dict, mode: Intercept) -> None:
-    """The trial needs real values, so the graph hands the call's arguments to it."""
+    """The verifier is no part of a graph, so the graph hands the call's arguments to it."""
     flat: dict[str, Any] = {}
     for name, value in (*enumerate(args), *kwargs.items()):
         if isinstance(value, (list, tuple)) and all(isinstance(x, Tensor) for x in value):
@@ -77,14 +77,14 @@ def verify_when_run(wrapper: Any, args: tuple, kwargs: dict, mode: Intercept) ->
             return
         else:
             raise SeqparError(
-                f"A compiled graph cannot hand the argument {name} to wrap's trial run. Call the module once "
+                f"A compiled graph cannot hand the argument {name} to wrap's verifier. Call the module once "
                 "uncompiled first, or pass verify=False to seqpar.wrap."
             )
     flat.update(layout=mode.layout, kv_layout=mode.kv_layout, mesh=mode.mesh)
-    opaque("wrap's trial", [], torch.empty(0), differentiable=False, wrapper=wrapper, **flat)
+    opaque("wrap's verifier", [], torch.empty(0), differentiable=False, wrapper=wrapper, **flat)
 
 
-@body("wrap's trial")
+@body("wrap's verifier")
 def _verify(
     wrapper: Any, mesh: Mesh, layout: Layout | None = None, kv_layout: Layout | None = None, **flat: Any
 ) -> list[Tensor]:
@@ -94,5 +94,5 @@ def _verify(
         given[name] = (*given.get(name, ()), value) if part.isdigit() else None if part else value
     args = tuple(given.pop(name) for name in list(given) if name.isdigit())
     if wrapper() is not None:
-        wrapper().verify_once(args, given, Intercept(layout, kv_layout, mesh))
+        wrapper().verify_compiled((args, given), Intercept(layout, kv_layout, mesh))
     return []

@@ -2,29 +2,33 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
-from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
-from seqpar._compat.torch import could_nest, function_modes, next_node_number, node_number, pytree, saved_tensor_hooks
-from seqpar._runtime.agreement import Claim, agree
-from seqpar._runtime.autograd_walk import nodes_behind
+from seqpar._compat.torch import could_nest, function_modes, next_node_number, saved_tensor_hooks
+from seqpar._runtime.agreement import Summary, agree
 from seqpar.collectives import all_gather
 from seqpar.errors import SeqparError
 from seqpar.layout import Layout
 from seqpar.mesh import Mesh
+from seqpar.models.apply import resume_in_backward
+from seqpar.models.arguments import tensors_in
+from seqpar.models.withheld import Withheld
 from seqpar.parallel.attention import attention
 
 _MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
+_NO_WEIGHTS = "Attention weights never exist as a whole in a wrapped module. Pass need_weights=False."
 
 
 class Intercept(TorchFunctionMode):
     """Active for one forward pass. It also turns off the fused inference path of nn.TransformerEncoderLayer."""
+
+    whole: Layout | None = None  # of the queries, where a module inside is gathered
 
     def __init__(self, layout: Layout | None, kv_layout: Layout | None, mesh: Mesh, route: str = "auto") -> None:
         super().__init__()
@@ -51,30 +55,16 @@ class Intercept(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def resume_in_backward(self, outputs: Any, first_node: int | None = None) -> None:
-        """Be active while the autograd nodes behind `outputs` run, since any of them may set off a recomputation.
-
-        Each node gets its own forward's layout this way, whatever the kind of checkpoint.
-        """
-
-        def enter(grads: Any) -> None:
-            self.__enter__()
-
-        def leave(grads: Any, upstream: Any) -> None:
-            self.__exit__(None, None, None)
-
-        def is_inner(node: Node) -> bool:
-            first = self._first_node if first_node is None else first_node
-            return bool(node.next_functions) and node_number(node) >= first
-
-        for node in nodes_behind(pytree.tree_leaves(outputs), is_inner):
-            node.register_prehook(enter)
-            node.register_hook(leave)
+        first = self._first_node if first_node is None else first_node
+        resume_in_backward(tensors_in(outputs), first, lambda: self)
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor | None, same_tokens: bool | None, **options: Any
     ) -> Tensor:
         """`key_bias` is a mask [B, N, 1, keys] over this rank's keys or over all of them."""
         self.under_checkpoint |= _autograd_state() != self._autograd_state
+        if self.whole is not None and q.shape[2] == self.whole.seq_len > self.whole.local_len:
+            return self._attend_gathered(self.whole, q, k, v, key_bias, same_tokens, **options)
         kv_layout = self._layout_of_keys(k, same_tokens)
         if key_bias is not None:
             keys, mask = kv_layout or self.layout, options["attn_mask"]
@@ -84,6 +74,11 @@ class Intercept(TorchFunctionMode):
                 key_bias = keys.gather(keys.shard(key_bias, -1) if key_bias.shape[-1] == keys.seq_len else key_bias, -1)
             options["attn_mask"] = key_bias if mask is None else _added(mask, key_bias)
         return attention(q, k, v, self.layout, kv_layout=kv_layout, mesh=self.mesh, route=self.route, **options)
+
+    def _attend_gathered(self, own: Layout, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Tensor:
+        """For a module that holds all tokens. The ranks still share the work of its attention."""
+        keys = own if self.kv_layout is None or k.shape[2] == own.seq_len else self.kv_layout
+        return own.gather(self.attend(own.shard(q, 2), keys.shard(k, 2), keys.shard(v, 2), *rest, **options), 2)
 
     def _layout_of_keys(self, k: Tensor, same_tokens: bool | None) -> Layout | None:
         """`kv_layout` if this call is the cross attention that it was passed for, else None."""
@@ -99,7 +94,7 @@ class Intercept(TorchFunctionMode):
             return None if same_tokens else other
         if all(a != b for a, b in zip(own.shard_lens, other.shard_lens, strict=True)):
             return other if k.shape[2] == other.local_len else None
-        lengths = agree(self.mesh.sp_group, "a wrapped module's attention", lambda: Claim({}, [k.shape[2]]))
+        lengths = agree(self.mesh.sp_group, "a wrapped module's attention", lambda: Summary({}, [k.shape[2]]))
         return other if tuple(length for (length,) in lengths) == other.shard_lens else None
 
     def _sdpa(
@@ -149,22 +144,7 @@ class Intercept(TorchFunctionMode):
             sinks=q.new_zeros(num_heads) if a["add_zero_attn"] else None,
         )
         out = F.linear(rearrange(out, "b n s h -> b s (n h)"), a["out_proj_weight"], a["out_proj_bias"])
-        return out.transpose(0, 1), _NoWeights() if a.get("need_weights", True) else None
-
-
-class _NoWeights:
-    """need_weights is on by default and its result is rarely read, so the refusal waits for the reading."""
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise SeqparError("Attention weights never exist as a whole in a wrapped module. Pass need_weights=False.")
-
-    __getitem__ = __add__ = __radd__ = __mul__ = __rmul__ = __matmul__ = _refuse
-    __torch_function__ = classmethod(_refuse)  # type: ignore[var-annotated, arg-type]
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(name)
-        self._refuse()
+        return out.transpose(0, 1), Withheld(_NO_WEIGHTS) if a.get("need_weights", True) else None
 
 
 def _additive(mask: Tensor | None, like: Tensor) -> Tensor | None:

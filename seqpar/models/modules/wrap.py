@@ -2,43 +2,69 @@
 
 import inspect
 import weakref
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from seqpar._runtime.agreement import Summary, agree
+from seqpar._runtime.changes import Changes
 from seqpar._runtime.handles import handle_for
-from seqpar._runtime.randomness import draw_seed, seeded
+from seqpar._runtime.randomness import draw_seed, seeded, shared_streams, stream_checksums
 from seqpar.errors import SeqparError
 from seqpar.layout import Layout
-from seqpar.mesh import MeshLike
-from seqpar.models.modules import trial
+from seqpar.mesh import Mesh, MeshLike
+from seqpar.models.apply import run_on_shards
 from seqpar.models.modules.compiled import CompiledIntercept, verify_when_run
+from seqpar.models.modules.examine import examine
 from seqpar.models.modules.intercept import Intercept
+from seqpar.models.plan import Entry, Plan, checked_overrides
+from seqpar.models.planner import Planner
+from seqpar.models.verify import Verdict
 from seqpar.parallel.inputs import mesh_for
 from seqpar.parallel.options import check_route
 
 M = TypeVar("M", bound=nn.Module)
 
 
-def wrap(module: M, *, verify: bool = True, route: str = "auto", mesh: MeshLike | None = None) -> M:
+def wrap(
+    module: M,
+    *,
+    verify: bool = True,
+    route: str = "auto",
+    plan: Mapping[str, str | Entry] | None = None,
+    mesh: MeshLike | None = None,
+) -> M:
     """Make a module's SDPA and nn.MultiheadAttention calls span the SP group. Returns it, changed in place.
 
-    Call it on this rank's tokens: `module(x_local, layout=layout)`, with `kv_layout=` for cross attention. All else in
-    it must work token by token. Unless `verify` is off, the first call tries that out and refuses a module that fails.
+    Call it on this rank's tokens: `module(x_local, layout=layout)`, with `kv_layout=` for cross attention.
+
+    Args:
+        module: All in it but attention must work token by token, or be gathered by `plan`.
+        verify: Trace each new kind of call, and refuse a module whose result would be wrong on a shard.
+        route: As for `attention`.
+        plan: Styles, "gather" or "shard", for the modules inside whose names match.
+        mesh: By default, the layout's.
+
+    Example:
+        >>> layer = seqpar.wrap(torch.nn.TransformerEncoderLayer(32, 4, batch_first=True))
+        >>> layout = seqpar.Layout(101, doc_lens=[40, 61])
+        >>> y = layer(layout.shard(torch.ones(2, 101, 32), 1), layout=layout)
+        >>> layout.gather(y, 1).shape
+        torch.Size([2, 101, 32])
     """
     if not isinstance(module, nn.Module):
         raise SeqparError(
             f"wrap got a {type(module).__name__}. Pass an nn.Module, or use seqpar.UlyssesAttention for a function."
         )
+    overrides = checked_overrides(plan, [name for name, _ in module.named_modules()])
+    if overrides and not verify:
+        raise SeqparError("plan= needs the verifier, which finds the tokens in each module. Leave verify=False out.")
     check_route(route)
-    if is_wrapped(module):
-        vars(vars(module)["_seqpar_wrap"]).update(mesh=mesh, verify=verify, route=route)
-    else:
-        wrapper = vars(module)["_seqpar_wrap"] = _Wrapper(module, mesh, verify, route)
-        module.forward = partial(wrapper.forward)
+    wrapper = vars(module).get("_seqpar_wrap") or WrappedModule(module)
+    vars(wrapper).update(mesh=mesh, verify=verify, route=route, planner=Planner(overrides, on_shards=True))
     return module
 
 
@@ -46,13 +72,19 @@ def is_wrapped(module: nn.Module) -> bool:
     return "_seqpar_wrap" in vars(module)
 
 
-class _Wrapper:
-    def __init__(self, module: nn.Module, mesh: MeshLike | None, verify: bool, route: str) -> None:
-        self.route = route
-        self.module, self.own_forward, self.mesh, self.verify = module, module.forward, mesh, verify
+class WrappedModule:
+    mesh: MeshLike | None
+    verify: bool
+    route: str
+    planner: Planner
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.changes = module, Changes()
         self.takes = {"layout", "kv_layout"} & inspect.signature(module.forward).parameters.keys()
         self.verified: set[bool] = set()  # by training mode
         self._handle = handle_for(weakref.ref(self))
+        self.changes.set(module, "_seqpar_wrap", self)
+        self.own_forward = self.changes.around(module, "forward", self.forward)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_handle": None}
@@ -60,13 +92,18 @@ class _Wrapper:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _handle=handle_for(weakref.ref(self)))
 
-    def verify_once(self, args: tuple, kwargs: dict, mode: Intercept) -> None:
-        training = self.module.training
-        due = self.verify and training not in self.verified
-        if due and trial.verify(self.module, self.own_forward, args, kwargs, mode):
-            self.verified.add(training)
+    def plan(self) -> Plan | None:
+        return self.planner.plan(Entry("exchange", f"attention, by the route {self.route!r}")) or None
 
-    def forward(self, *args: Any, layout: Layout | None = None, kv_layout: Layout | None = None, **kwargs: Any) -> Any:
+    def forward(
+        self,
+        inner: Callable[..., Any],
+        /,
+        *args: Any,
+        layout: Layout | None = None,
+        kv_layout: Layout | None = None,
+        **kwargs: Any,
+    ) -> Any:
         outer = Intercept.active()
         if outer is not None and layout is None:
             layout, kv_layout = outer.layout, outer.kv_layout
@@ -79,21 +116,44 @@ class _Wrapper:
             type(outer) not in (Intercept, CompiledIntercept)
             or (outer.layout is layout and outer.kv_layout is kv_layout)
         ):
-            return self.own_forward(*args, **kwargs)
+            return inner(*args, **kwargs)
 
-        mesh, training = mesh_for(self.mesh, layout, kv_layout), self.module.training
+        mesh = mesh_for(self.mesh, layout, kv_layout)
         if torch.compiler.is_compiling():
             compiled = CompiledIntercept(layout, kv_layout, mesh, self.route)
             if self.verify and mesh.sp_size > 1:
                 verify_when_run(self, args, kwargs, compiled)
             with compiled:
-                return self.own_forward(*args, **kwargs)
-        split, mode = mesh.sp_size > 1, Intercept(layout, kv_layout, mesh, self.route)
-        if split:
-            self.verify_once(args, kwargs, mode)
-        # Ranks that were seeded alike would drop the same units from their different tokens.
-        with seeded(mesh.device, draw_seed(), mesh.sp_rank) if split and training else nullcontext(), mode:
-            output = self.own_forward(*args, **kwargs)
+                return inner(*args, **kwargs)
+        mode = Intercept(layout, kv_layout, mesh, self.route)
+        if self.verify and mesh.sp_size > 1:
+            verdict, layouts = self._examine((args, kwargs), mode)
+            mode.whole = layouts[0] if verdict.gathered else None
+            with shared_streams(mesh.device, _streams(mesh)) if verdict.shares_draws else nullcontext(), mode:
+                output = run_on_shards(self.module, inner, (args, kwargs), verdict, layouts)
+        else:
+            # Ranks that were seeded alike would drop the same units from their different tokens.
+            differs = mesh.sp_size > 1 and self.module.training
+            with seeded(mesh.device, draw_seed(), mesh.sp_rank) if differs else nullcontext(), mode:
+                output = inner(*args, **kwargs)
         if mode.under_checkpoint:
             mode.resume_in_backward(output)
         return output
+
+    def _examine(self, given: tuple[tuple, dict], mode: Intercept) -> tuple[Verdict, list[Layout]]:
+        found = examine(self.planner, self.module, self.own_forward, given, mode)
+        self.verified.add(self.module.training)
+        return found
+
+    def verify_compiled(self, given: tuple[tuple, dict], mode: Intercept) -> None:
+        verdict, name = self._examine(given, mode)[0], type(self.module).__name__
+        if verdict.gathered:
+            raise SeqparError(
+                f"Parts of {name} have to be gathered, which a compiled graph cannot do. Leave it uncompiled."
+            )
+        if verdict.shares_draws and len({row[0] for row in _streams(mode.mesh)}) > 1:
+            raise SeqparError(f"A compiled {name} draws numbers for whole samples. Seed the ranks of a group alike.")
+
+
+def _streams(mesh: Mesh) -> list[list[int]]:
+    return agree(mesh.sp_group, "a wrapped module's random draws", lambda: Summary({}, stream_checksums(mesh.device)))

@@ -1,8 +1,7 @@
 """Finding the parts of a model: the stack of layers, the trunk that runs it, and the head around the trunk."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +9,6 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from seqpar.errors import SeqparError
-from seqpar.models.state import is_rotary
 
 
 class Anatomy:
@@ -38,7 +36,7 @@ class Anatomy:
         """The size of a learned table of positions, if the model has one."""
         limit = getattr(self.config, "max_position_embeddings", None)
         tables = [module for module in self.trunk.modules() if isinstance(module, nn.Embedding)]
-        return limit if len(tables) > 1 and not any(map(is_rotary, self.trunk.modules())) else None
+        return limit if len(tables) > 1 and not any(map(_is_rotary, self.trunk.modules())) else None
 
     def own_config(self) -> None:
         """Give the model a config of its own: other models may have been built from the same object."""
@@ -49,39 +47,34 @@ class Anatomy:
                 if isinstance(value, PreTrainedConfig) and id(value) in copies:
                     vars(module)[name] = copies[id(value)]
 
-    def use_attention(self, name: str) -> None:
-        # The public setter would also switch sub-models, such as a vision tower, that run whole.
-        self.config._attn_implementation_internal = name
+    def parts(self) -> dict[str, nn.Module]:
+        """The largest modules that do not hold the stack: embeddings, the last norm, the head, a vision tower."""
+        return dict(_beside(self.model, self.stack, ""))
 
-    @contextmanager
-    def using_attention(self, name: str) -> Iterator[None]:
-        before = self.config._attn_implementation
-        self.use_attention(name)
-        try:
-            yield
-        finally:
-            self.use_attention(before)
+    def layers(self) -> dict[str, nn.Module]:
+        return {f"{self.stack_name}.{index}": layer for index, layer in enumerate(self.stack)}
 
-    @contextmanager
-    def layers_run_by(self, run: Callable[[int, nn.Module, tuple, dict], Any]) -> Iterator[None]:
-        """Send the trunk's calls of its layers through `run(index, layer, args, kwargs)`.
+    def spine(self) -> list[nn.Module]:
+        """The modules between the model and its stack."""
+        steps = self.stack_name.split(".")
+        return [self.model.get_submodule(".".join(steps[:end])) for end in range(1, len(steps))]
 
-        Unlike hooks, this stands outside every kind of checkpointing, so nothing of it is recomputed.
-        """
-        layers = list(self.stack)
-        for index, layer in enumerate(layers):
-            self.stack[index] = _StandIn(index, layer, run)
-        try:
-            yield
-        finally:
-            for index, layer in enumerate(layers):
-                self.stack[index] = layer
+    def is_current(self) -> bool:
+        return any(module is self.stack for _, module, _ in _stacks(self.model, self.model, ""))
 
 
-def reads_longest_position(module: nn.Module) -> bool:
-    """Whether this is a rotary embedding that may scale by the largest position that it is given."""
-    kinds = getattr(module, "rope_type", None)
-    return is_rotary(module) and set(kinds.values() if isinstance(kinds, dict) else [kinds]) != {"default"}
+def _beside(module: nn.Module, stack: nn.ModuleList, path: str) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        if child is stack:
+            continue
+        if isinstance(child, nn.ModuleList | nn.ModuleDict) or any(inner is stack for inner in child.modules()):
+            yield from _beside(child, stack, f"{path}{name}.")
+        else:
+            yield path + name, child
+
+
+def _is_rotary(module: nn.Module) -> bool:
+    return any(name.endswith("inv_freq") for name, _ in module.named_buffers(recurse=False))
 
 
 def _stacks(
@@ -92,17 +85,3 @@ def _stacks(
             yield owner, child, path + name
         else:
             yield from _stacks(child, child if isinstance(child, PreTrainedModel) else owner, f"{path}{name}.")
-
-
-class _StandIn(nn.Module):
-    def __init__(self, index: int, layer: nn.Module, run: Callable[[int, nn.Module, tuple, dict], Any]) -> None:
-        super().__init__()
-        self._index, self._layer, self._run = index, layer, run
-        self.training = layer.training
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run(self._index, self._layer, args, kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        layer = self.__dict__["_modules"]["_layer"]
-        return layer if name == "_layer" else getattr(layer, name)

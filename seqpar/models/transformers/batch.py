@@ -2,17 +2,16 @@
 
 import inspect
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from seqpar._compat.torch import pytree
 from seqpar._runtime.agreement import fingerprint
 from seqpar.errors import SeqparError, SeqparWarning
 from seqpar.models.transformers.anatomy import Anatomy
-from seqpar.models.transformers.layers import leaves
-from seqpar.models.transformers.pattern import starts_of
+from seqpar.models.transformers.masks import starts_of
 
 _CACHES = "cache", "past_key_values", "cache_params"
 _REFUSED = {
@@ -21,9 +20,9 @@ _REFUSED = {
 }
 
 
-def by_name(forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+def by_name(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
     names = (
-        [p.name for p in inspect.signature(forward).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+        [p.name for p in inspect.signature(module.forward).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
         if args
         else []
     )
@@ -43,9 +42,9 @@ def facts(kwargs: dict[str, Any]) -> dict[str, object]:
         return value if isinstance(value, int | float | str) else type(value).__name__
 
     return {
-        name + path: fact(leaf)
+        name + pytree.keystr(path): fact(leaf)
         for name, value in kwargs.items()
-        for path, leaf in leaves(value).items()
+        for path, leaf in pytree.tree_leaves_with_path(value)
         if leaf is not None
     }
 
@@ -56,6 +55,11 @@ def check(anatomy: Anatomy, kwargs: dict[str, Any]) -> None:
         value = kwargs.get(name, getattr(anatomy.config, name, None))
         if value is not None and value is not False:
             raise SeqparError(f"{name} cannot be used with a parallelized model: {reason}. Leave it out.")
+    for name in [name for name in _CACHES if kwargs.get(name) is not None]:
+        raise SeqparError(
+            f"{name} was passed, as prefix tuning does, and earlier keys and values cannot be split in training. Leave "
+            "it out; prompt tuning and LoRA work."
+        )
     if wants_cache(kwargs):
         raise SeqparError(
             "A key-value cache holds whole sequences, so it cannot be used in training. Pass use_cache=False."
@@ -88,6 +92,13 @@ def check(anatomy: Anatomy, kwargs: dict[str, Any]) -> None:
                 SeqparWarning,
                 stacklevel=2,
             )
+    labels = kwargs.get("labels")
+    if kwargs.get("return_log_probs") and not (isinstance(labels, Tensor) and labels.shape == main.shape[:2]):
+        raise SeqparError(
+            "return_log_probs needs labels, as an int64 tensor [B, S] with -100 where a token does not count."
+        )
+    if kwargs.get("shift_labels") is not None and labels is None:
+        raise SeqparError("shift_labels is read only beside labels. Pass both.")
     if ids is not None and anatomy.trunk is anatomy.model.base_model:
         size = getattr(anatomy.trunk.get_input_embeddings(), "num_embeddings", None)
         if size is not None and (ids.min() < 0 or ids.max() >= size):
@@ -123,6 +134,8 @@ def document_starts(kwargs: dict[str, Any]) -> Tensor | None:
 
 def likely_starts(kwargs: dict[str, Any]) -> Tensor | None:
     """Where position_ids restart. A wrong guess at the documents costs a ring's balance, and never exactness."""
+    if (starts := document_starts(kwargs)) is not None:
+        return starts
     positions = kwargs.get("position_ids")
     known = isinstance(positions, Tensor) and positions.ndim == 2 and kwargs.get("attention_mask") is None
     return starts_of(kwargs["position_ids"], step=1) if known else None

@@ -1,131 +1,77 @@
-"""The attention and mask functions that transformers calls, and the state of the forward pass that they are in."""
+"""The attention and mask functions that transformers calls."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, cast
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_mask
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from seqpar._compat.torch import torchs_sdpa
+from seqpar._compat.transformers import has_fused_attention
 from seqpar.errors import SeqparError
-from seqpar.models.transformers.pattern import Pattern, padding_of, read
-from seqpar.models.transformers.tokens import Tokens
+from seqpar.layout import Layout
+from seqpar.models.state import package_of
+from seqpar.models.transformers.masks import LayerMask, stock_mask
+from seqpar.models.transformers.own_attention import OwnAttention
+from seqpar.parallel.attention import attend_split, attend_whole
 from seqpar.parallel.options import Options
 
-NAME = "seqpar"
-Attend = Callable[[Tensor, Tensor, Tensor, Pattern, Options], Tensor]
-
+_PREFIX = "seqpar_"
+# A model that asks transformers for no mask gets one under this keyword.
+SPARE_MASK = "seqpar_mask"
 # Models hand these on to attention, where they mean nothing or repeat what the mask says.
 _NOT_FOR_ATTENTION = frozenset(
     """position_ids cache_position position_embeddings use_cache sliding_window output_attentions output_hidden_states
     output_router_logits return_dict num_items_in_batch shift_labels ignore_index labels logits_to_keep seq_idx
     cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k deterministic token_type_ids mm_token_type_ids""".split()
 )
+# The forward pass that is under way. Only the mask function needs it: all else travels as arguments.
+current: ContextVar[Any] = ContextVar("seqpar_pass", default=None)
 
 
-class Ticket:
-    """Takes the mask's place among a layer's arguments, so it also reaches attention when a checkpoint recomputes.
-
-    It is no dataclass, because FSDP2 rebuilds those.
-    """
-
-    def __init__(self, pattern: Pattern, how: Options, attend: Attend | None = None) -> None:
-        self.pattern, self.how, self.attend = pattern, how, attend
-
-    def __repr__(self) -> str:
-        return "seqpar's description of the mask"
+@cache
+def name_around(stock: str) -> str:
+    """The name of seqpar's attention in place of `stock`, which is spelled in digits since models look for "flash"."""
+    name = _PREFIX + stock.encode().hex()
+    AttentionInterface.register(name, partial(attend, stock))
+    # Without a mask function under the same name, transformers drops padding silently.
+    AttentionMaskInterface.register(name, partial(_mask, stock))
+    return name
 
 
-@dataclass
-class Call:
-    """What the parts of one forward pass tell each other. Nothing in the backward pass reads it."""
-
-    how: Options
-    spread: Callable[[int, int], Tokens]
-    # Documents that the caller named in cu_seq_lens.
-    starts: Tensor | None = None
-    # The head wants this rank's tokens from the trunk; the caller wants this rank's tokens of every output.
-    local_head: bool = False
-    local_outputs: bool = False
-    tokens: Tokens | None = None
-    # While the trunk runs on sharded inputs: the documents and padding that it was not shown.
-    withheld: Pattern | None = None
-    on_shard: bool = False
-    made_ticket: bool = False
-    spare_pattern: Pattern | None = None
-
-    def spare_ticket(self, attend: Attend) -> Ticket:
-        """For a model that asks transformers for no mask."""
-        self.spare_pattern = self.spare_pattern or Pattern(starts=self.starts)
-        return Ticket(self.spare_pattern, self.how, attend)
-
-    def spread_once(self, batch: int, length: int) -> Tokens:
-        if self.tokens is None or (self.tokens.batch, self.tokens.length) != (batch, length):
-            self.tokens = self.spread(batch, length)
-        return self.tokens
+def stock_behind(name: str) -> str:
+    return bytes.fromhex(name.removeprefix(_PREFIX)).decode() if name.startswith(_PREFIX) else name
 
 
-current: ContextVar[Call | None] = ContextVar("seqpar_call", default=None)
-
-
-@contextmanager
-def calling(call: Call | None) -> Iterator[None]:
-    token = current.set(call)
-    try:
-        yield
-    finally:
-        current.reset(token)
-
-
-def describe_mask(**arguments: Any) -> Ticket | Tensor | None:
-    call = current.get()
-    if call is None:  # a model that was built from the config of a parallelized one
-        return eager_mask(**arguments)
-    length = arguments["q_length"]
-    pattern = read(arguments.get("mask_function", causal_mask_function), length)
-    call.made_ticket = True
-    if call.withheld is not None and call.tokens is not None:
-        if pattern is None or pattern.chunked:
-            raise SeqparError("The model's mask cannot be made from a shard of the inputs.")
-        pattern.starts, pattern.padding = call.withheld.starts, call.withheld.padding
-        return Ticket(pattern, call.how, call.tokens.attend)
-    pattern = pattern or Pattern(rule=partial(_evaluate, arguments))
-    pattern.padding = padding_of(arguments.get("attention_mask"))
-    pattern.add_starts(call.starts)
-    return Ticket(pattern, call.how)
-
-
-def _evaluate(arguments: dict[str, Any], q: range, k: range) -> Tensor:
-    """One tile of a mask that no description fits."""
-    tile = {"q_length": len(q), "kv_length": len(k), "q_offset": q.start, "kv_offset": k.start, "attention_mask": None}
-    built: dict[str, Any] = arguments | tile | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    return cast(Tensor, sdpa_mask(**built))
+def _mask(stock: str, /, **arguments: Any) -> Any:
+    running = current.get()
+    mask = running and running.mask(arguments)
+    return mask or stock_mask(stock, arguments)
 
 
 def attend(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
-) -> tuple[Tensor, None]:
-    ticket = kwargs.pop("seqpar_ticket", None)
-    described = isinstance(attention_mask, Ticket)
-    if described:
-        ticket = attention_mask
-    if ticket is None or ticket.attend is None:
-        call = current.get()
-        eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
-        if described or eager is None or (call is not None and call.on_shard):
-            raise SeqparError(
-                f"{type(module).__name__} was not reached through the arguments of the model's layers, so it cannot "
-                "know where its tokens stand. Call the model that seqpar.parallelize returned."
-            )
-        return eager(module, query, key, value, attention_mask, **kwargs)
+    stock: str, module: nn.Module, /, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+) -> tuple[Tensor, Any]:
+    described = isinstance(attention_mask, LayerMask)
+    spare = kwargs.pop(SPARE_MASK, None)
+    mask = attention_mask if described else spare
+    function = partial(_call_stock, stock, _file_of(type(module)))
+    if mask is None:  # a layer that runs whole, or a model built from the config of a parallelized one
+        return function(module, query, key, value, attention_mask, **kwargs)
+    if not is_standard(stock, _file_of(type(module))):
+        own: Any = OwnAttention(function, module, mask.stock if described else lambda: attention_mask, kwargs)
+        return mask.attend(
+            query, key, value, mask.layout, Options(kernel=own, attn_mask=None if described else attention_mask)
+        ).transpose(1, 2).contiguous(), None
 
-    causal, explicit = ticket.pattern.causal, None
+    causal, explicit = mask.options.causal, None
     is_causal = kwargs.pop("is_causal", None)
     if not described:
         explicit = attention_mask
@@ -134,15 +80,13 @@ def attend(
     if bias is not None and explicit is not None:
         bias = bias.masked_fill(~explicit, -torch.inf) if explicit.dtype == torch.bool else bias + explicit
     options = replace(
-        ticket.how,
+        mask.options,
         causal=causal,
-        window=ticket.pattern.window,
         scale=kwargs.pop("scaling", None),
         dropout_p=kwargs.pop("dropout", None) or 0.0,
         softcap=kwargs.pop("softcap", None) or None,
         sinks=kwargs.pop("s_aux", None),
         attn_mask=explicit if bias is None else bias,
-        rule=ticket.pattern.rule,
     )
     unknown = sorted(name for name, value in kwargs.items() if value is not None and name not in _NOT_FOR_ATTENTION)
     if unknown:
@@ -150,9 +94,72 @@ def attend(
             f"{type(module).__name__} got {', '.join(unknown)}, which seqpar's attention does not know and will not "
             "ignore. If you passed that to the model, leave it out."
         )
-    return ticket.attend(query, key, value, ticket.pattern, options).transpose(1, 2).contiguous(), None
+    return mask.attend(query, key, value, mask.layout, options).transpose(1, 2).contiguous(), None
 
 
-AttentionInterface.register(NAME, attend)
-# Without a mask function under the same name, transformers drops padding silently.
-AttentionMaskInterface.register(NAME, describe_mask)
+@torch.compiler.assume_constant_result
+def is_standard(stock: str, file: str) -> bool:
+    """Whether the arguments of the attention function that a file's modules call say all that it computes."""
+    function = _stock_function(stock, file)
+    if stock == "sdpa" and F.scaled_dot_product_attention is not torchs_sdpa:
+        return False
+    # A kernel from the hub is transformers' flash function, with the kernel's name bound to it.
+    if isinstance(function, partial) and function.keywords.keys() != {"implementation"}:
+        return False
+    is_theirs = package_of(function) == package_of(ALL_MASK_ATTENTION_FUNCTIONS.get(stock)) == "transformers"
+    return is_theirs and (stock != "eager" or _could_be_fused(function.__module__))
+
+
+@cache
+def _could_be_fused(file: str) -> bool:
+    return any(isinstance(x, type) and has_fused_attention(x) for x in vars(sys.modules[file]).values())
+
+
+def uses_standard_attention(layer: nn.Module, stock: str) -> bool:
+    files = {_file_of(type(module)) for module in layer.modules()}
+    return all(is_standard(stock, file) for file in files if "ALL_ATTENTION_FUNCTIONS" in vars(sys.modules[file]))
+
+
+@torch.compiler.assume_constant_result
+def _file_of(kind: type) -> str:
+    files = [each.__module__ for each in kind.__mro__ if each.__module__ in sys.modules]
+    return next((file for file in files if "eager_attention_forward" in vars(sys.modules[file])), files[0])
+
+
+def _stock_function(stock: str, file: str) -> Any:
+    names = vars(sys.modules[file])
+    return names.get("ALL_ATTENTION_FUNCTIONS", ALL_ATTENTION_FUNCTIONS).get(
+        stock, names.get("eager_attention_forward")
+    )
+
+
+def _call_stock(stock: str, file: str, /, *args: Any, **kwargs: Any) -> Any:
+    return _stock_function(stock, file)(*args, **kwargs)
+
+
+def attend_on_shards(q: Tensor, k: Tensor, v: Tensor, layout: Layout, options: Options) -> Tensor:
+    if layout.mesh.sp_size == 1:
+        return attend_alone(q, k, v, layout, options)
+    if isinstance(options.kernel, OwnAttention):
+        return options.kernel.on_shards(q, k, v, layout)
+    return attend_split(q, k, v, layout, options)[0]
+
+
+def attend_gathered(q: Tensor, k: Tensor, v: Tensor, layout: Layout, options: Options) -> Tensor:
+    """For a module that holds all tokens. The ranks still share the work of its attention."""
+    is_self_attention = q.ndim == k.ndim == 4 and q.shape[2] == k.shape[2] == layout.seq_len
+    if layout.mesh.sp_size == 1 or isinstance(options.kernel, OwnAttention) or not is_self_attention:
+        return attend_alone(q, k, v, layout, options)
+    q, k, v = (layout.shard(x, 2) for x in (q, k, v))
+    return layout.gather(attend_on_shards(q, k, v, layout, options), 2)
+
+
+def attend_alone(q: Tensor, k: Tensor, v: Tensor, layout: Layout, options: Options) -> Tensor:
+    if isinstance(options.kernel, OwnAttention):
+        return options.kernel.whole(q, k, v)
+    if not (q.ndim == k.ndim == 4 and q.shape[2] == k.shape[2] == layout.seq_len):
+        raise SeqparError(
+            f"An attention layer has queries {list(q.shape)} and keys {list(k.shape)}, which are not the "
+            f"{layout.seq_len} tokens that it was given. Only self-attention over the sequence can be split."
+        )
+    return attend_whole(q, k, v, layout, options)

@@ -1,257 +1,275 @@
-"""The forward pass of a parallelized model."""
+"""What `parallelize` leaves on a transformers model: it stands between the callers and the model's forward."""
 
-import inspect
 import sys
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial, update_wrapper
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 import torch
-from torch import nn
-from torch.distributed.tensor import DTensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from seqpar._runtime.agreement import Claim, agree
-from seqpar._runtime.randomness import draw_seed, seeded
+from seqpar._compat.torch import global_hook_tables, hook_tables, uncompiled
+from seqpar._compat.transformers import ATTENTION_NAME, attention_name
+from seqpar._runtime.agreement import Summary, agree
+from seqpar._runtime.changes import Changes, Unsaved
+from seqpar._runtime.randomness import shared_streams, stream_checksums
 from seqpar.errors import SeqparError, SeqparWarning
 from seqpar.memory.offloading import Offloader
 from seqpar.memory.settings import Settings
-from seqpar.memory.tiles import can_hold_the_loss, gather_as_one
-from seqpar.mesh import Mesh, for_heads
-from seqpar.models.transformers import batch, saving, trunk
+from seqpar.memory.tiles import gather_as_one
+from seqpar.mesh import Mesh, for_heads, resolve
+from seqpar.models.plan import Entry, Plan, checked_overrides
+from seqpar.models.planner import Planner
+from seqpar.models.trace import sandbox
+from seqpar.models.transformers import batch, results
 from seqpar.models.transformers.anatomy import Anatomy
-from seqpar.models.transformers.head import with_tiled_losses
-from seqpar.models.transformers.interface import NAME, Call, Ticket, calling
-from seqpar.models.transformers.loss import local_targets
-from seqpar.models.transformers.probe import NO_INTERFACE, Plan, Probe, TrunkRunner
-from seqpar.models.transformers.results import take_wanted
-from seqpar.models.transformers.tokens import Tokens, spread
+from seqpar.models.transformers.compiled import CompiledLayer
+from seqpar.models.transformers.interface import current, name_around, stock_behind
+from seqpar.models.transformers.masks import LayerMask
+from seqpar.models.transformers.passes import Pass
+from seqpar.models.transformers.samples import sample_batch
+from seqpar.models.transformers.sharded import NeedsWholeTensors
 from seqpar.parallel.options import Options
 
-# While a model's own forward runs: its driver, and what to run when that forward reaches the trunk.
-_running: ContextVar[tuple["Driver", TrunkRunner] | None] = ContextVar("seqpar_running", default=None)
 
-
-def install(wrapper: nn.Module, mesh: Mesh, how: Options, memory: Settings) -> None:
-    """Take over the forward of the transformers model in `wrapper`, which may be that model, or PEFT around it."""
-    model = _model_in(wrapper)
-    driver = vars(model).get("_seqpar")
-    if driver is None:
-        Driver(model, mesh, how, memory)
-    else:
-        driver.configure(mesh, how, memory)
-
-
-def restore(wrapper: nn.Module) -> None:
-    """Undo `install`, if it was done."""
-    driver = vars(_model_in(wrapper)).get("_seqpar")
-    if driver is not None:
-        driver.remove()
-
-
-def driver_of(wrapper: nn.Module) -> "Driver":
-    return vars(_model_in(wrapper))["_seqpar"]
-
-
-def _model_in(wrapper: nn.Module) -> PreTrainedModel:
-    modules = wrapper.modules() if isinstance(wrapper, nn.Module) else ()
-    model = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+def install(wrapper: nn.Module, mesh: Mesh, how: Options, memory: Settings, plan: object) -> None:
+    """Take over the transformers model in `wrapper`, which may be that model, or PEFT around it."""
+    modules = wrapper.named_modules() if isinstance(wrapper, nn.Module) else ()
+    path, model = next(((path, each) for path, each in modules if isinstance(each, PreTrainedModel)), ("", None))
     if model is None:
         raise SeqparError(
             f"parallelize got a {type(wrapper).__name__}, not a transformers model. For torch modules, use seqpar.wrap."
         )
-    return model
+    anatomy = Anatomy(model)
+    files = {sys.modules.get(kind.__module__) for each in anatomy.stack.modules() for kind in type(each).__mro__}
+    if not any(
+        hasattr(file, "ALL_ATTENTION_FUNCTIONS")
+        for file in files
+        if file is not sys.modules[PreTrainedModel.__module__]
+    ):
+        raise _refusal(model, "none of its layers goes through transformers' attention interface")
+    owners = anatomy.parts() | anatomy.layers()
+    names = [name for owner, module in owners.items() for name, _ in module.named_modules(prefix=owner)]
+    overrides = checked_overrides(plan, names, path and f"{path}.")
+    if memory.offload is not None:
+        Offloader(memory.offload)  # refuses a folder that cannot be used
+    parallel: ParallelModel = vars(model).get("_seqpar") or ParallelModel(anatomy)
+    try:
+        parallel.configure(mesh, how, memory, overrides)
+    except SeqparError:
+        parallel.remove()
+        raise
 
 
-class Driver:
-    """Stands between a model's callers and its forward, and between that forward and the trunk's."""
+def _refusal(model: nn.Module, reason: str) -> SeqparError:
+    return SeqparError(
+        f"{type(model).__name__} cannot be split exactly: {reason}. Train it without sequence parallelism, or write "
+        "its attention with seqpar.attention."
+    )
 
-    def __init__(self, model: PreTrainedModel, mesh: Mesh, how: Options, memory: Settings) -> None:
-        self.anatomy = Anatomy(model)
-        implementation = self.anatomy.config._attn_implementation
-        self.stock = "eager" if implementation in (NAME, None) else implementation
-        self.model_forward, self.trunk_forward = model.forward, self.anatomy.trunk.forward
 
-        replaced = [(self.anatomy.trunk, "forward", self._enter_trunk)]
-        if model is not self.anatomy.trunk:
-            replaced.append((model, "forward", self._enter_model))
+class ParallelModel:
+    def __init__(self, anatomy: Anatomy) -> None:
+        self.anatomy, self.changes, model = anatomy, Changes(), anatomy.model
+        self.is_off = False  # while the stock model runs
+        self._entry: Any = None  # what was put around the trunk's forward
+        anatomy.own_config()
+        self.changes.set(model, "_seqpar", self)
+        # Hooks would not do: PEFT calls forward directly.
+        self._take_over()
+        if model is not anatomy.trunk:
+            self.changes.around(model, "forward", self._enter_model)
         if hasattr(model, "generate"):
-            replaced.append((model, "generate", partial(self._unsplit, cast(Any, model).generate)))
-        self._replaced: list[tuple[nn.Module, str, Any]] = [
-            (module, name, vars(module).get(name)) for module, name, _ in replaced
-        ]
-        self.anatomy.own_config()
-        # Hooks would not do: PEFT calls forward directly. Unlike a closure, a partial follows a deep copy of the model.
-        for module, name, method in replaced:
-            setattr(module, name, update_wrapper(partial(method), getattr(module, name), updated=()))
-        try:
-            self.configure(mesh, how, memory)
-            # Weights that are absent or sharded are probed in the first forward pass instead.
-            if not any(p.is_meta or isinstance(p, DTensor) or hasattr(p, "ds_id") for p in model.parameters()):
-                self.plan()
-        except SeqparError:
-            self.remove()
-            raise
-        self.anatomy.use_attention(NAME)
-        vars(model)["_seqpar"] = self
+            self.changes.around(model, "generate", self._unsplit)
 
-    def configure(self, mesh: Mesh, how: Options, memory: Settings) -> None:
-        if memory.offload is not None:
-            Offloader(memory.offload)  # refuses a folder that cannot be used
-        self.mesh, self.how, self.memory = mesh, how, memory
-        self._plan: tuple[list[object], Plan] | None = None
-        self._adopted: Plan | None = None
-        if memory.tile_loss and (layer := self.anatomy.model.get_output_embeddings()) is not None:
-            gather_as_one(layer)
-        for module in saving.modules_to_enter(self.anatomy, memory):
-            if all(module is not entered for entered, _, _ in self._replaced):
-                self._replaced.append((module, "forward", vars(module).get("forward")))
-                module.forward = saving.entered(module)
+    def configure(self, mesh: Mesh, how: Options, memory: Settings, overrides: dict[str, str]) -> None:
+        self.mesh, self.how, self.memory, self.planner = Unsaved(mesh), how, memory, Planner(overrides)
+        self._keeps_shards = True, True
+        self._compared: set[Hashable] = set()  # the kinds of call for which all ranks had one plan
+        self._gathers: list[str] = []
+        if memory.tile_loss and (head := self.anatomy.model.get_output_embeddings()) is not None:
+            gather_as_one(head)
+        for module in self.anatomy.stack if memory.tile_layers else ():
+            gather_as_one(module)
+        self._plan_without_values()
 
     def remove(self) -> None:
-        for module, name, own in self._replaced:
-            delattr(module, name)
-            if own is not None:
-                setattr(module, name, own)
-        self.anatomy.use_attention(self.stock)
-        vars(self.anatomy.model).pop("_seqpar", None)
+        stock = stock_behind(attention_name(self.anatomy.config))
+        self.changes.undo()
+        vars(self.anatomy.config)[ATTENTION_NAME] = stock
 
-    def adopt(self, plan: Plan) -> None:
-        """For a model whose tensors have no values to probe."""
-        self._adopted = plan
+    def compile_layers(self, options: dict[str, Any]) -> None:
+        for layer in self.anatomy.stack:
+            if "_seqpar_compiled" not in vars(layer):
+                self.changes.set(
+                    layer, "_seqpar_compiled", compiled := CompiledLayer(layer, self.anatomy.config, options)
+                )
+                self.changes.around(layer, "forward", compiled.forward)
 
     def plan(self) -> Plan:
-        """What the probe found; it runs again when a module or its forward has been exchanged."""
-        if self._adopted is not None:
-            return self._adopted
-        model = self.anatomy.model
-        modules = list(model.modules())
-        # Unwrapped, because FSDP2 gives each layer a subclass with the same forward.
-        forwards = {inspect.unwrap(kind.forward) for kind in {type(module) for module in modules}}
-        structure = [modules, forwards, [vars(m).get("forward") for m in modules], vars(model).get("_loss_function")]
-        if self._plan is None or self._plan[0] != structure:
-            try:
-                plan = Probe(self.anatomy, self.mesh, self.stock, self._run, self.trunk_forward).plan()
-            except Exception as error:
-                reason = self._reason(error)
-                raise SeqparError(
-                    f"{type(model).__name__} cannot be split exactly: {reason}. Train it without "
-                    "sequence parallelism, or write its attention with seqpar.attention."
-                ) from error
-            if plan.whole_layers and (self._plan is None or self._plan[1].whole_layers != plan.whole_layers):
-                first, reason = min(plan.whole_layers.items())
-                warnings.warn(
-                    f"Layers {sorted(plan.whole_layers)} of {type(model).__name__} mix tokens outside attention (in "
-                    f"layer {first}, {reason}). They run exactly, on the gathered sequence, and save no memory.",
-                    SeqparWarning,
-                    stacklevel=2,
-                )
-            self._plan = structure, plan
-        return self._plan[1]
+        """That of the latest pass; or, if there was none or the model has changed since, that of a made-up batch."""
+        if self._refresh() or not self._compared:
+            self._plan_without_values()
+        found = self.planner.plan(Entry("exchange", f"attention, by the route {self.how.route!r}"))
+        lines = ", ".join(dict.fromkeys(filter(None, self._gathers)))
+        own = "works on each token apart" if not lines else f"needs all tokens at {lines}"
+        own = own if all(self._keeps_shards) else "gets whole tensors"
+        return Plan({"": Entry("shard", f"its own code, around the modules below, {own}"), **found}, found.whole_share)
 
-    def _reason(self, error: Exception) -> str:
-        if isinstance(error, SeqparError):
-            return str(error).split(". ")[0].rstrip(".")
-        modules = {sys.modules.get(type(module).__module__) for module in self.anatomy.stack.modules()}
-        if not any(hasattr(module, "ALL_ATTENTION_FUNCTIONS") for module in modules):
-            return NO_INTERFACE
-        if Ticket.__name__ in str(error):
-            return "its layers compute with the attention mask themselves"
-        return f"a trial run ended in {type(error).__name__}: {error}"
+    def _take_over(self) -> None:
+        """Also after the user has set another attention, or another forward on the trunk."""
+        config, trunk = self.anatomy.config, self.anatomy.trunk
+        vars(config)[ATTENTION_NAME] = name_around(stock_behind(attention_name(config)))
+        if self._entry is None or vars(trunk).get("forward") is not self._entry:
+            self.changes.around(trunk, "forward", self._enter_trunk)
+            self._entry = trunk.forward
 
-    def _run(self, kwargs: dict[str, Any], run_trunk: TrunkRunner, forward: Callable[..., Any] | None = None) -> Any:
-        if forward is None and self.anatomy.model is self.anatomy.trunk:
-            return run_trunk(kwargs)
-        token = _running.set((self, run_trunk))
+    def _refresh(self) -> bool:
+        """Whether anything has changed that the plan rests on."""
+        if not self.anatomy.is_current():
+            self.anatomy = Anatomy(self.anatomy.model)
+        self._take_over()
+        changed = self.planner.refresh(self.anatomy.parts() | self.anatomy.layers())
+        if changed:
+            self._compared.clear()
+        return changed
+
+    def _plan_without_values(self) -> None:
+        model, running = self.anatomy.model, self._pass({}, is_dry=True)
+        self.planner.forget()
         try:
-            return (forward or self.model_forward)(**kwargs)
-        finally:
-            _running.reset(token)
+            with sandbox(model, weights=True), self._refusing(), running.running():
+                if (sample := sample_batch(self.anatomy)) is not None:
+                    model.forward(**sample)
+        except SeqparError:
+            raise
+        except Exception:  # its own code reads values, so the rest is planned in the first real pass
+            pass
+        self.planner.forget(verdicts_only=True)
+        self._warn()
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, AttributeError) as error:
+            if LayerMask.__name__ not in str(error):
+                raise
+            raise _refusal(self.anatomy.model, "it computes with the attention mask itself") from error
+
+    def _warn(self) -> None:
+        def message(names: list[str], first: str, share: float) -> str:
+            numbers = sorted(int(name.rpartition(".")[2]) for name in names)
+            return (
+                f"Layers {numbers} of {type(self.anatomy.model).__name__} have parts that cannot be shown to work "
+                f"token by token ({first}). Those run exactly, on the gathered sequence, and save no memory: "
+                f"{share:.0%} of the activations are not split. See seqpar.explain(model)."
+            )
+
+        self.planner.warn(self.anatomy.layers(), message)
 
     def _unsplit(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run as the stock model does, on this rank alone: a cache holds the whole sequence anyway."""
-        with self.anatomy.using_attention(self.stock), calling(None):
-            return self._run(kwargs, lambda inner: self.trunk_forward(**inner), partial(method, *args))
+        with Changes() as changes:
+            changes.set(self, "is_off", True)
+            changes.set(self.anatomy.config, ATTENTION_NAME, stock_behind(attention_name(self.anatomy.config)))
+            return method(*args, **kwargs)
 
-    def _enter_model(self, /, *args: Any, **kwargs: Any) -> Any:
-        running = _running.get()
-        if running is not None and running[0] is self:
-            return self.model_forward(*args, **kwargs)
-        return self._split(self.model_forward, batch.by_name(self.model_forward, args, kwargs))
+    def _running(self) -> Pass | None:
+        running = current.get()
+        return running if running is not None and running.anatomy is self.anatomy else None
 
-    def _enter_trunk(self, /, *args: Any, **kwargs: Any) -> Any:
-        kwargs, running = batch.by_name(self.trunk_forward, args, kwargs), _running.get()
-        if running is not None and running[0] is self:
-            return running[1](kwargs)
-        return self._split(self._enter_trunk, kwargs)
+    def _enter_model(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_off or self._running():
+            return forward(*args, **kwargs)
+        return self._split(forward, batch.by_name(self.anatomy.model, args, kwargs))
 
-    def _split(self, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
-        model = self.anatomy.model
+    def _enter_trunk(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        running = self._running()
+        if self.is_off or (running and running.in_trunk):
+            return forward(*args, **kwargs)
+        kwargs = batch.by_name(self.anatomy.trunk, args, kwargs)
+        return (
+            running.call_trunk(forward, kwargs) if running else self._split(partial(self._enter_trunk, forward), kwargs)
+        )
+
+    @uncompiled
+    def _split(self, forward: Callable[..., Any], asked: dict[str, Any]) -> Any:
+        model, kwargs = self.anatomy.model, {name: x for name, x in asked.items() if name not in results.KEYWORDS}
         if batch.wants_cache(kwargs) and not (model.training and torch.is_grad_enabled()):
             return self._unsplit(forward, **kwargs)
-        if self.anatomy.config._attn_implementation != NAME:  # set_attn_implementation would attend within the shard
-            self.stock = self.anatomy.config._attn_implementation or "eager"
-            self.anatomy.use_attention(NAME)
-        same_draws = self._agree(kwargs)
-        plan, kwargs = self.plan(), dict(kwargs)
-        wanted = take_wanted(kwargs, plan, has_head=forward is self.model_forward, return_dict=model.config.return_dict)
-        if hasattr(self.anatomy.config, "use_cache"):
-            kwargs["use_cache"] = False
+        self._refresh()
+        kind = model.training, torch.is_grad_enabled(), *(name for name, x in kwargs.items() if x is not None)
+        mesh = resolve(self.mesh.value)
+        reports = self._agree(mesh, asked, kind not in self._compared)
+        compares = any(row[2] for row in reports)
+        if len({row[3] for row in reports}) > 1:  # a hook that only some ranks have must not set off a gather
+            self._keeps_shards = self._keeps_shards[0], False
+        if as_tuple := kwargs.get("return_dict", model.config.return_dict) is False:
+            kwargs["return_dict"] = True
+        if (items := kwargs.get("num_items_in_batch")) is not None:  # with no target, the loss is 0
+            kwargs["num_items_in_batch"] = items.masked_fill(items == 0, 1) if isinstance(items, Tensor) else items or 1
+        with shared_streams(mesh.device, reports) if mesh.sp_size > 1 else nullcontext(), self._refusing():
+            while True:
+                running = self._pass(asked, compares_plans=compares and mesh.sp_size > 1)
+                try:
+                    with running.running():
+                        output = forward(**kwargs)
+                    self._gathers = list(running.gathers)
+                    output = results.result(output, running, asked)
+                    break
+                except NeedsWholeTensors as reason:
+                    self._give_up_shards(running, reason)
+        self._compared.discard(kind) if running.plans_differ else self._compared.add(kind)
+        self._warn()
+        return output.to_tuple() if as_tuple and hasattr(output, "to_tuple") else output
 
-        call, labels = self._call(kwargs, wanted.shards), wanted.labels
-        call.local_head, call.local_outputs = wanted.shards or labels is not None, wanted.shards
-        run = partial(self._run, kwargs, partial(self._run_trunk, call, plan), forward)
-        layer, per_token = model.get_output_embeddings(), None
-        with calling(call), same_draws:
-            if labels and plan.finish and self.memory.tile_loss and not wanted.shards and can_hold_the_loss(layer):
-                finish, width = plan.finish
+    def _give_up_shards(self, running: Pass, reason: Exception) -> None:
+        if not any(self._keeps_shards):
+            raise _refusal(self.anatomy.model, str(reason)) from reason
+        self._keeps_shards = self._keeps_shards[1] and not running.in_trunk, False
+        what = "its head and loss" if self._keeps_shards[0] else "all but its layers"
+        warnings.warn(
+            f"The forward of {type(self.anatomy.model).__name__} starts again with whole tensors, because {reason}. "
+            f"From now on, every rank runs {what} for the whole sequence.",
+            SeqparWarning,
+            stacklevel=2,
+        )
 
-                def local() -> torch.Tensor:
-                    return local_targets(labels.targets, cast(Tokens, call.tokens), width)
+    def _agree(self, mesh: Mesh, kwargs: dict[str, Any], is_new: bool) -> list[list[int]]:
+        """Compare the call with the other ranks'. Each tells its random streams, `is_new`, and its outer hooks."""
 
-                output, per_token = with_tiled_losses(run, layer, finish, width, local, self.memory.tile_loss)
-            else:
-                output = run()
-        return wanted.result(output, per_token, call.tokens, self.mesh)
-
-    def _agree(self, kwargs: dict[str, Any]) -> AbstractContextManager:
-        """Compare the call with the other ranks'. In the context returned, all draw the same random numbers."""
-        model, mesh = self.anatomy.model, self.mesh
-        # What runs on the whole sequence must drop the same units on every rank, or the ranks' losses would differ.
-        shares_seed = mesh.sp_size > 1 and model.training
-
-        def describe() -> Claim:
+        def describe() -> Summary:
             batch.check(self.anatomy, kwargs)
             batch.document_starts(kwargs)
-            plan = self.plan()
-            state: dict[str, object] = {"training": model.training, "gradients enabled": torch.is_grad_enabled()}
-            state |= {"the split": (plan.cut_inputs, sorted(plan.whole_layers), plan.local_head, plan.loss)}
-            state |= {"save_memory": replace(self.memory, offload=None)}
-            return Claim(state | batch.facts(kwargs) if mesh.sp_size > 1 else {}, [draw_seed() if shares_seed else 0])
+            if mesh.sp_size == 1:
+                return Summary({}, [0] * 4)
+            state: dict[str, object] = {
+                "training": self.anatomy.model.training,
+                "gradients enabled": torch.is_grad_enabled(),
+            }
+            state |= {"save_memory": replace(self.memory, offload=None), "plan": self.planner.overrides}
+            hooks = sum(
+                len(table)
+                for tables in (*map(hook_tables, self.anatomy.spine()), global_hook_tables())
+                for table in tables
+            )
+            return Summary(state | batch.facts(kwargs), [*stream_checksums(mesh.device), is_new, hooks])
 
-        (seed,) = agree(mesh.sp_group, "the model's forward pass", describe)[0]
-        return seeded(mesh.device, seed) if shares_seed else nullcontext()
+        return agree(mesh.sp_group, "the model's forward pass", describe)
 
-    def _call(self, kwargs: dict[str, Any], shards: bool) -> Call:
-        mesh, starts = self.mesh, batch.document_starts(kwargs)
-        heads = getattr(self.anatomy.config, "num_attention_heads", None)
+    def _pass(self, kwargs: dict[str, Any], **settings: Any) -> Pass:
+        mesh, heads = resolve(self.mesh.value), getattr(self.anatomy.config, "num_attention_heads", None)
         # Shards that go to the caller are those of Layout(S); others may be balanced for the heads and documents.
-        if isinstance(heads, int) and not shards:
-            mesh = for_heads(mesh, heads)
-        likely = batch.likely_starts(kwargs) if starts is None and mesh.ring_size > 1 else starts
+        if not kwargs.get("return_shards"):
+            mesh = for_heads(mesh, heads) if isinstance(heads, int) else mesh
+            settings["likely_starts"] = batch.likely_starts(kwargs) if mesh.ring_size > 1 else None
         if self.memory.head_chunks is not None:
             mesh = replace(mesh, overlap=self.memory.head_chunks)
-        return Call(self.how, partial(spread, mesh=mesh, starts=None if shards else likely), starts)
-
-    def _run_trunk(self, call: Call, plan: Plan, kwargs: dict[str, Any]) -> Any:
-        cut_inputs = plan.cut_inputs and trunk.can_cut_inputs(kwargs)
-        with saving.saving(self.anatomy, plan, self.memory, kwargs):
-            if cut_inputs:
-                output = trunk.run_on_cut_inputs(call, self.anatomy, self.trunk_forward, kwargs, plan.packs)
-            else:
-                output = trunk.run_with_cut_layers(call, self.anatomy, self.trunk_forward, kwargs, plan.layer_dims)
-        return trunk.finish(call, output, local=cut_inputs)
+        settings |= {"has_labels": kwargs.get("labels") is not None, "keeps_shards": self._keeps_shards}
+        stock = stock_behind(attention_name(self.anatomy.config))
+        return Pass(self.anatomy, self.planner, mesh, self.how, self.memory, stock, **settings)

@@ -1,79 +1,51 @@
-"""What a caller asks of a forward pass, and making it from what the model's own forward returns."""
+"""What the caller of a parallelized model gets, from what the model's own forward returned."""
 
-from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from seqpar.errors import SeqparError
 from seqpar.layout import Layout
-from seqpar.mesh import Mesh
-from seqpar.models.transformers.loss import LogProbsOutput, TokenLoss
-from seqpar.models.transformers.probe import Plan
-from seqpar.models.transformers.tokens import SplitTokens, Tokens
+from seqpar.models.arguments import Shard, tensors_in, with_tensors
+from seqpar.models.transformers.logits import Logits, LogProbsOutput, computed, log_probs
+from seqpar.models.transformers.passes import Pass
+from seqpar.models.transformers.sharded import Sharded, made_whole
+from seqpar.models.withheld import Withheld
+
+# The keywords that parallelize adds to forward.
+KEYWORDS = "return_shards", "return_log_probs", "return_logits"
+_NO_LOGITS = (
+    "With labels, a parallelized model computes its loss in tiles and makes no logits. Pass return_logits=True for "
+    "all of them, return_shards=True for this rank's, or return_log_probs=True for the labels' log-probabilities."
+)
 
 
-@dataclass(frozen=True)
-class Labels:
-    """A loss that is computed from each rank's tokens, in place of the model's own."""
-
-    loss: TokenLoss
-    targets: Tensor
-    items: Tensor | int | None
-
-
-@dataclass(frozen=True)
-class Wanted:
-    shards: bool
-    log_probs: bool
-    as_tuple: bool
-    labels: Labels | None
-
-    def result(self, output: Any, per_token: Tensor | None, tokens: Tokens | None, mesh: Mesh) -> Any:
-        """`per_token` holds this rank's losses if they were made in tiles; the logits then mean nothing."""
-        if self.labels is not None and tokens is not None:
-            loss, targets, items = self.labels.loss, self.labels.targets, self.labels.items
-            if per_token is None:
-                value, per_token = loss.of_logits(output, targets, tokens, items)
-            else:
-                value = loss.total(output, per_token, targets, tokens, items)
-            if self.log_probs:
-                return LogProbsOutput(value, loss.log_probs(per_token, tokens))
-            output = type(output)(**{**output, "loss": value, "logits": output.logits if self.shards else None})
-        if self.shards and tokens is not None and not isinstance(tokens, SplitTokens):
-            _cut_unsplit(output, Layout(tokens.length, mesh=mesh))
-        return output.to_tuple() if self.as_tuple else output
+def result(output: Any, running: Pass, kwargs: dict[str, Any]) -> Any:
+    if kwargs.get("return_log_probs"):
+        return LogProbsOutput(made_whole(output["loss"]), log_probs(running.scored, kwargs))
+    if not isinstance(output, dict):
+        if kwargs.get("return_shards"):
+            raise SeqparError("return_shards needs a model that returns its outputs by name. Leave it out.")
+        return made_whole(output)
+    logits = output.get("logits")
+    is_unused = (isinstance(logits, Logits) and not logits.head.was_computed) or (
+        isinstance(logits, Sharded) and not logits.was_gathered()
+    )
+    if kwargs.get("return_shards"):
+        for name in [name for name in ("logits", "last_hidden_state", "hidden_states") if name in output]:
+            output[name] = with_tensors(output[name], [_shard(x, running) for x in tensors_in(output[name])])
+    elif is_unused and running.scored and not kwargs.get("return_logits"):
+        # No key holds it, so that engines which walk the outputs do not read it.
+        output = made_whole(type(output)(**{name: x for name, x in output.items() if name != "logits"}))
+        (vars(output) if hasattr(output, "logits") else output)["logits"] = Withheld(_NO_LOGITS)
+        return output
+    return made_whole(output)
 
 
-def take_wanted(kwargs: dict[str, Any], plan: Plan, *, has_head: bool, return_dict: bool | None) -> Wanted:
-    """Remove from `kwargs` what the model's own forward is not to see. `return_dict` is the model's default."""
-    shards, log_probs = kwargs.pop("return_shards", False), kwargs.pop("return_log_probs", False)
-    as_tuple, kwargs["return_dict"] = kwargs.get("return_dict", return_dict) is False, True
-    keeps_all = isinstance(kwargs.get("logits_to_keep", 0), int) and not kwargs.get("logits_to_keep")
-    labelled = kwargs.get("labels") is not None
-    loss = plan.loss if has_head and labelled and keeps_all and "ignore_index" not in kwargs else None
-    if log_probs and loss is None:
-        raise SeqparError("return_log_probs needs labels, and a model whose loss is a cross-entropy over all tokens.")
-    if shards and has_head and not (plan.local_head and keeps_all and (loss or not labelled)):
+def _shard(x: Tensor, running: Pass) -> Tensor:
+    x, length = computed(x), running.size and running.size[1]
+    if isinstance(x, Sharded) and x.is_local() and x.shard == Shard(1) and x.cut_by.mesh is running.mesh:
+        return x.local
+    if x.ndim < 3 or x.shape[1] != length:
         raise SeqparError("return_shards needs a head that works token by token, and no logits_to_keep. Leave it out.")
-    if kwargs.get("shift_labels") is not None and not (
-        labelled and (loss is None or (loss.shifted and loss.counts_items))
-    ):
-        raise SeqparError("shift_labels needs labels beside it, and a causal model that reads it. Pass labels alone.")
-    return Wanted(shards, log_probs, as_tuple, None if loss is None else _take_labels(kwargs, loss))
-
-
-def _take_labels(kwargs: dict[str, Any], loss: TokenLoss) -> Labels:
-    labels, targets = kwargs.pop("labels"), kwargs.pop("shift_labels", None)
-    if not isinstance(labels, Tensor) or labels.ndim != 2 or labels.dtype != torch.int64:
-        raise SeqparError("labels must be an int64 tensor [B, S], with -100 where a token does not count.")
-    return Labels(loss, loss.targets(labels) if targets is None else targets, kwargs.pop("num_items_in_batch", None))
-
-
-def _cut_unsplit(output: Any, layout: Layout) -> None:
-    """A sequence too short to split ran whole, but the caller asked for shards."""
-    for name in {"logits", "last_hidden_state"} & output.keys():
-        output[name] = layout.shard(output[name], 1)
-    if "hidden_states" in output:
-        output["hidden_states"] = tuple(x if x is None else layout.shard(x, 1) for x in output["hidden_states"])
+    return Layout(x.shape[1], mesh=running.mesh).shard(made_whole(x), 1)

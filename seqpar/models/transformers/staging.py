@@ -1,20 +1,20 @@
 """A whole layer in tiles of tokens, but for its attention.
 
 Each stage runs the layer's own forward on a tile, hands it the results of the attention calls made so far, and stops at
-the next one. The probe has shown that the layer works token by token in between.
+the next one. The verifier has shown that the layer works token by token in between.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from seqpar._compat.torch import pytree
 from seqpar._runtime.randomness import draw_seed
+from seqpar.layout import Layout
 from seqpar.memory.tiles import in_tiles
-from seqpar.models.transformers.interface import Attend, Ticket
-from seqpar.models.transformers.layers import TokenDims, hidden_of, leaves, rebuilt
-from seqpar.models.transformers.pattern import Pattern
+from seqpar.models.arguments import Shard, Shards, mapped, tensors_in, with_tensors
+from seqpar.models.transformers.masks import Attend, LayerMask
 from seqpar.parallel.options import Options
 
 
@@ -22,77 +22,61 @@ class _Reached(Exception):
     """Ends a stage at an attention call, with its q, k and v."""
 
 
-def can_stage(args: tuple, kwargs: dict, dims: TokenDims) -> bool:
-    """Whether every tensor among the arguments is known to be per token, or known not to be."""
-    hidden = hidden_of(args, kwargs)
-    tensors = {path: x for path, x in leaves((args, kwargs)).items() if isinstance(x, Tensor)}
+class _Gap:
+    """Stands for a tensor in what outlives a call, and must not keep that tensor alive."""
 
-    def fits(path: str, x: Tensor) -> bool:
-        dim = dims.get(path)
-        if dim is None:
-            return (path in dims or "cu_seq_lens" in path) and not x.requires_grad
-        return x.ndim > dim and x.shape[dim] == hidden.shape[1]
 
-    return hidden.ndim == 3 and all(fits(*item) for item in tensors.items())
+def can_stage(args: tuple, kwargs: dict, shards: Shards) -> bool:
+    """A hook may have changed the arguments since they were cut, and only tokens get a gradient from a stage."""
+    tensors = tensors_in((args, kwargs))
+    if len(tensors) != len(shards) or shards[0] != Shard(1):
+        return False
+    pairs, tokens = zip(tensors, shards, strict=True), tensors[0].shape[1:2]
+    return all(x.shape[at.dim : at.dim + 1] == tokens if at else not x.requires_grad for x, at in pairs)
 
 
 def run_staged(
-    layer: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict, dims: TokenDims, length: int
+    layer: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict, shards: Shards, length: int
 ) -> Any:
-    hidden, arguments = hidden_of(args, kwargs), leaves((args, kwargs))
-    paths = sorted((p for p in arguments if dims.get(p) is not None), key=lambda p: arguments[p] is not hidden)
-    paths = [path for path in paths if isinstance(arguments[path], Tensor)]
+    tensors = tensors_in((args, kwargs))
     # What wants a gradient is an input of each stage; tables of positions are only read.
-    learned = [path for path in paths if arguments[path] is hidden or arguments[path].requires_grad]
-    xs, x_dims = [arguments[path] for path in learned], [dims[path] or 0 for path in learned]
-    fixed = {path: arguments[path] for path in paths if path not in learned}
-    # The stages outlive this call, and must not keep the layer's input alive.
-    bare = rebuilt(args, kwargs, lambda path, leaf: _ABSENT if path in learned else leaf)
-    seed, found = draw_seed(), _Found()
+    learned = [place == 0 or x.requires_grad for place, x in enumerate(tensors)]
+    xs = [x for x, is_input in zip(tensors, learned, strict=True) if is_input]
+    dims = [at.dim for at, is_input in zip(shards, learned, strict=True) if at and is_input]
+    bare = with_tensors((args, kwargs), [_Gap if is_input else x for x, is_input in zip(tensors, learned, strict=True)])
+    seed, count, ended = draw_seed(), len(xs), dict[str, Any]()
 
     def stage(place: range, *parts: Tensor) -> list[Tensor]:
-        given, done = dict(zip(learned, parts, strict=False)), list(parts[len(learned) :])
-        given |= {path: x.narrow(dims[path] or 0, place.start, len(place)) for path, x in fixed.items()}
+        given, done, cuts = iter(parts[:count]), list(parts[count:]), iter(shards)
 
-        def attend_for(real: Attend | None) -> Attend:
-            def attend(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, options: Options) -> Tensor:
-                if done:
-                    return done.pop(0).transpose(1, 2)
-                found.call = real, pattern, options
-                raise _Reached(q, k, v)
+        def attend(real: Attend, q: Tensor, k: Tensor, v: Tensor, layout: Layout, options: Options) -> Tensor:
+            if done:
+                return done.pop(0).transpose(1, 2)
+            ended["attention"] = real, layout, options
+            raise _Reached(q, k, v)
 
-            return attend
+        def for_tile(x: Any) -> Any:
+            if x is _Gap or isinstance(x, Tensor):
+                at = next(cuts)
+                return next(given) if x is _Gap else Tensor.narrow(x, at.dim, place.start, len(place)) if at else x  # type: ignore[arg-type]
+            return x.with_attention(partial(attend, x.attend)) if isinstance(x, LayerMask) else x
 
-        def convert(path: str, leaf: Any) -> Any:
-            if isinstance(leaf, Ticket):
-                return Ticket(leaf.pattern, leaf.how, attend_for(leaf.attend))
-            return given.get(path, leaf)
-
-        tile_args, tile_kwargs = rebuilt(*bare, convert)
+        tile_args, tile_kwargs = mapped(for_tile, bare)
         try:
-            results, structure = pytree.tree_flatten(forward(*tile_args, **tile_kwargs))
+            result = forward(*tile_args, **tile_kwargs)
         except _Reached as reached:
             return [x.transpose(1, 2) for x in reached.args]
-        found.call, found.result = None, ([_ABSENT if isinstance(x, Tensor) else x for x in results], structure)
-        return [x for x in results if isinstance(x, Tensor)]
+        ended.update(attention=None, result=mapped(lambda x: _Gap if isinstance(x, Tensor) else x, result))
+        return tensors_in(result)
 
     while True:
-        ys = in_tiles(stage, xs, x_dims, length, layer.parameters(), seed)
-        if found.call is None:
-            tensors = iter(ys)
-            results, structure = found.result
-            return pytree.tree_unflatten([next(tensors) if x is _ABSENT else x for x in results], structure)
-        attend, pattern, options = found.call
-        out = attend(*(y.transpose(1, 2) for y in ys), pattern, options).transpose(1, 2)
-        xs, x_dims = [*xs, out], [*x_dims, 1]
+        ys = in_tiles(stage, xs, dims, length, layer.parameters(), seed)
+        if ended["attention"] is None:
+            return _filled(ended["result"], list(ys))
+        real, layout, options = ended["attention"]
+        xs, dims = [*xs, real(*(y.transpose(1, 2) for y in ys), layout, options).transpose(1, 2)], [*dims, 1]
         del ys
 
 
-_ABSENT = object()
-
-
-class _Found:
-    """How the latest tile ended."""
-
-    call: tuple[Any, Pattern, Options] | None = None
-    result: tuple[list[Any], Any]
+def _filled(tree: Any, tensors: list[Tensor]) -> Any:
+    return mapped(lambda x: tensors.pop(0) if x is _Gap else x, tree)

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from seqpar._compat.torch import group_of_one
+from seqpar._runtime.changes import Unsaved
 from seqpar._runtime.randomness import seeded
 from seqpar.errors import SeqparError
 from seqpar.layout import Layout
 from seqpar.mesh import Mesh, MeshLike, as_default, resolve
-from seqpar.models.graph.auto import driver_of
+from seqpar.models.graph.auto import graph_model_of
 from seqpar.models.modules.wrap import is_wrapped, wrap
-from seqpar.models.parallelize import parallelize
+from seqpar.models.parallelize import parallel_model_in, parallelize
 from seqpar.tools.check import rewritten
 from seqpar.tools.check.compare import Pair, Row, any_loss, compare, same_on_all_ranks
 
@@ -52,12 +53,23 @@ def check(
 ) -> Report:
     """Compare the loss and gradients of `model` split over the SP group with those on one rank. All ranks call this.
 
-    It tries a plain, an odd-length, a padded and a packed batch, on copies of the model in eval mode and at least
-    float32. A Hugging Face model gets `seq_len` random tokens. Any other module needs a whole `example` input, whose
-    tokens, and its output's, lie along `dim`; it is called with `layout=` if it takes that, else through `wrap`.
+    It tries a plain, an odd-length, a padded and a packed batch, on copies of the model in at least float32 and with no
+    dropout. They keep its training mode, and what `parallelize` or `wrap` was told.
 
-    With `seq_dims`, or for a model that `auto_parallelize` returned, it checks that path, at an even and an odd length.
-    `example` is then the first argument of forward, or all of them by name.
+    Args:
+        model: A Hugging Face model gets random tokens. Any other module is called on `example`: with `layout=` if it
+            takes that, else through `wrap`.
+        example: A whole input. For a Hugging Face model, it may be a batch of your own, by name.
+        seq_dims: With it, or for a model that `auto_parallelize` returned, that path is checked, at an even and an odd
+            length. `example` is then the first argument of forward, or all of them by name.
+        dim: Of the tokens, in `example` and in the output.
+        seq_len: Of the random tokens.
+        tolerance: The largest relative error that counts as exact.
+
+    Example:
+        >>> layer = torch.nn.TransformerEncoderLayer(32, 4, batch_first=True)
+        >>> bool(seqpar.check(layer, torch.randn(2, 20, 32)))
+        True
     """
     mesh = resolve(mesh)
     if mesh.sp_size == 1:
@@ -66,20 +78,23 @@ def check(
         raise SeqparError(
             f"check cannot make up inputs for a {type(model).__name__}. Pass one: check(module, x, dim=1)."
         )
-    if seq_dims is not None or driver_of(model) is not None:
+    if seq_dims is not None or graph_model_of(model) is not None:
         return Report(*rewritten.rows(model, example, seq_dims, seq_len, tolerance, mesh))
-    if isinstance(example, Mapping):
+    by_name = isinstance(example, Mapping)
+    if by_name and not hasattr(model, "config"):
         raise SeqparError("check got its example by name, which is for auto_parallelize. Pass seq_dims= too.")
-    length = seq_len if example is None else example.shape[dim]
-    if length < 8 or (example is not None and (example.ndim < 2 or dim % example.ndim > 1)):
+    length = example.shape[dim] if isinstance(example, Tensor) else seq_len
+    if length < 8 or (isinstance(example, Tensor) and (example.ndim < 2 or dim % example.ndim > 1)):
         raise SeqparError(f"check got {length} tokens along dim={dim}. It needs 8 or more, in dim 0 or 1 of a batch.")
     whole, example = same_on_all_ranks(model, example, mesh)
     with seeded(mesh.device, 0):
         try:
             pairs = list(
-                _text_pairs(whole, length, mesh)
+                _module_pairs(whole, example, dim % example.ndim, mesh)
+                if isinstance(example, Tensor)
+                else _text_pairs(whole, length, mesh)
                 if example is None
-                else _module_pairs(whole, example, dim % example.ndim, mesh)
+                else [_given_pair(whole, example, mesh)]
             )
         except SeqparError as error:
             return Report([Row("any", "refused", detail=str(error))])
@@ -99,15 +114,23 @@ def _layouts(rows: int, length: int, mesh: Mesh) -> dict[str, Layout]:
     }
 
 
+def _split_twin(whole: Any, mesh: Mesh) -> Any:
+    """It has the user's kernel, route, plan and `save_memory`, if `whole` had; and `whole` becomes the stock model."""
+    split = copy.deepcopy(whole)
+    if (parallel := parallel_model_in(split)) is None:
+        return parallelize(split, mesh=mesh)
+    parallel.mesh = Unsaved(mesh)
+    parallel_model_in(whole).remove()
+    return split
+
+
 def _text_pairs(whole: Any, length: int, mesh: Mesh) -> Iterator[tuple[str, Pair, Layout]]:
-    from seqpar.models.transformers.model import restore
     from seqpar.models.transformers.samples import ordinary_tokens
 
     accepted = inspect.signature(whole.forward).parameters
     if "input_ids" not in accepted and not hasattr(whole, "get_base_model"):
         raise SeqparError(f"check makes up text, and {type(whole).__name__} takes no input_ids.")
-    split = parallelize(copy.deepcopy(whole), mesh=mesh)
-    restore(whole)
+    split = _split_twin(whole, mesh)
     for name, layout in _layouts(2, length, mesh).items():
         ids, real = ordinary_tokens(whole.config, (2, layout.seq_len)), layout.padding_mask
         batch: dict[str, Any] = {"input_ids": ids}
@@ -130,6 +153,21 @@ def _text_pairs(whole: Any, length: int, mesh: Mesh) -> Iterator[tuple[str, Pair
         )
 
 
+def _given_pair(whole: Any, example: Mapping[str, Any], mesh: Mesh) -> tuple[str, Pair, Layout]:
+    split, batch = _split_twin(whole, mesh), dict(example)
+    if hasattr(whole.config.get_text_config(), "use_cache"):
+        batch["use_cache"] = False
+    mask = batch.get("attention_mask")
+    real = mask.bool() if isinstance(mask, Tensor) and mask.ndim == 2 else None
+    main = next((x for x in (real, batch.get("input_ids"), batch.get("inputs_embeds")) if x is not None), None)
+    layout = Layout(1 if main is None else main.shape[1], padding_mask=real, mesh=mesh)
+    return (
+        "yours",
+        Pair(split, whole, partial(_text_loss, split, batch, real), partial(_text_loss, whole, batch, real)),
+        layout,
+    )
+
+
 def _text_loss(model: nn.Module, batch: dict[str, Any], real: Tensor | None) -> Tensor:
     output = model(**batch)[0]
     return output if "labels" in batch else any_loss(output, real if output.ndim == 3 else None)
@@ -143,7 +181,11 @@ def _module_pairs(module: nn.Module, example: Tensor, dim: int, mesh: Mesh) -> I
     def on(where: Mesh) -> nn.Module:
         # With wrap's own refusal out of the way, the comparison can name the layer at fault.
         twin = copy.deepcopy(module)
-        return twin if takes_layout and not is_wrapped(twin) else wrap(twin, verify=False, mesh=where)
+        if not is_wrapped(twin):
+            return twin if takes_layout else wrap(twin, verify=False, mesh=where)
+        wrapper = vars(twin)["_seqpar_wrap"]
+        wrapper.mesh, wrapper.verify = where, wrapper.verify and bool(wrapper.planner.overrides)
+        return twin
 
     def loss(run: Callable[..., Any], x: Tensor, layout: Layout) -> Tensor:
         with as_default(layout.mesh):  # for a module that calls seqpar with no mesh or layout

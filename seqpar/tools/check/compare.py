@@ -1,8 +1,10 @@
 """One batch through a split model and through its whole twin, and where they first differ."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import re
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -13,12 +15,14 @@ from torch import Tensor, nn
 
 from seqpar._compat.torch import pytree
 from seqpar._runtime.agreement import share
+from seqpar._runtime.randomness import seeded
 from seqpar.collectives.moves import total
-from seqpar.errors import SeqparError
+from seqpar.errors import SeqparError, SeqparWarning
 from seqpar.layout import Layout
 from seqpar.mesh import Mesh
 
 T = TypeVar("T")
+_RATES = re.compile("drop|jitter|noise")
 
 
 @dataclass(frozen=True)
@@ -47,10 +51,10 @@ def compare(name: str, pair: Pair, layout: Layout, tolerance: float) -> Row:
     """The same row on every rank."""
     group = layout.mesh.sp_group
     try:
-        loss, outputs = _step(pair.split, pair.split_loss, pair.by_layer)
+        loss = _step(pair.split, pair.split_loss)
     except SeqparError as error:
         return Row(name, "refused", detail=str(error))
-    expected_loss, expected_outputs = _step(pair.whole, pair.whole_loss, pair.by_layer)
+    expected_loss = _step(pair.whole, pair.whole_loss)
 
     expected = _gradients(pair.whole)
     # A gradient that is zero in theory, such as a key bias's, is all rounding error.
@@ -58,48 +62,51 @@ def compare(name: str, pair: Pair, layout: Layout, tolerance: float) -> Row:
     errors = {
         key: _error(total(x, group) / group.size(), expected[key], floor) for key, x in _gradients(pair.split).items()
     }
-    differing = [
-        (order, f"the output of {key}")
-        for order, (key, whole) in enumerate(expected_outputs.items())
-        if key in outputs and _output_error(outputs[key], whole, layout) > tolerance
-    ]
-    # Backward starts at the last layer, so that is where a wrong gradient first shows.
-    differing += [
-        (len(expected_outputs), f"the gradient of {key}") for key in reversed(errors) if errors[key] > tolerance
-    ][:1]
-    reports = share(group, (_error(loss, expected_loss, 1e-6), max(errors.values(), default=0.0), differing[:1]))
-
+    reports = share(group, (_error(loss, expected_loss, 1e-6), max(errors.values(), default=0.0)))
     loss_error, gradient_error = (max(report[i] for report in reports) for i in (0, 1))
     if max(loss_error, gradient_error) <= tolerance:
         return Row(name, "exact", loss_error, gradient_error)
-    _, first = min((place for report in reports for place in report[2]), default=(0, "the loss"))
+
+    # Hooks change how a model is run, so they come only now, to find the place.
+    outputs, wanted = (
+        _outputs(*each, pair.by_layer) for each in ((pair.split, pair.split_loss), (pair.whole, pair.whole_loss))
+    )
+    differing = [
+        (order, f"the output of {key}")
+        for order, (key, whole) in enumerate(wanted.items())
+        if key in outputs and _output_error(outputs[key], whole, layout) > tolerance
+    ]
+    # Backward starts at the last layer, so that is where a wrong gradient first shows.
+    differing += [(len(wanted), f"the gradient of {key}") for key in reversed(errors) if errors[key] > tolerance][:1]
+    _, first = min((place for found in share(group, differing[:1]) for place in found), default=(0, "the loss"))
     return Row(name, "differs", loss_error, gradient_error, first)
 
 
-def _step(model: nn.Module, loss_of: Callable[[], Tensor], by_layer: bool) -> tuple[Tensor, dict[str, Tensor]]:
+def _step(model: nn.Module, loss_of: Callable[[], Tensor]) -> Tensor:
     model.zero_grad()
-    with _recording(model if by_layer else nn.Module()) as outputs:
+    # Both models then draw the same numbers for whole samples.
+    with seeded(next(model.parameters(), torch.empty(0)).device, 0):
         loss = loss_of()
-    if loss.requires_grad:
-        loss.backward()
-    return loss.detach(), outputs
+        if loss.requires_grad:
+            loss.backward()
+    return loss.detach()
 
 
-@contextmanager
-def _recording(model: nn.Module) -> Iterator[dict[str, Tensor]]:
+def _outputs(model: nn.Module, loss_of: Callable[[], Tensor], by_layer: bool) -> dict[str, Tensor]:
     """Each submodule's first output tensor, in the order in which they finish."""
     outputs: dict[str, Tensor] = {}
 
     def note(name: str, module: nn.Module, args: Any, output: Any) -> None:
         first = next((x for x in pytree.tree_leaves(output) if isinstance(x, Tensor)), None)
-        if first is not None and first.is_floating_point():
+        if type(first) is Tensor and first.is_floating_point():
             outputs[name] = first.detach().clone()
 
-    with ExitStack() as hooks:
-        for name, module in model.named_modules():
+    with ExitStack() as hooks, warnings.catch_warnings(action="ignore", category=SeqparWarning):
+        for name, module in model.named_modules() if by_layer else ():
             if name:
                 hooks.enter_context(module.register_forward_hook(partial(note, name)))
-        yield outputs
+        _step(model, loss_of)
+    return outputs
 
 
 def _gradients(model: nn.Module) -> dict[str, Tensor]:
@@ -136,9 +143,21 @@ def any_loss(y: Tensor, real: Tensor | None) -> Tensor:
     return (y - torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).to(y)).square().mean()
 
 
+def _silence(model: nn.Module) -> None:
+    """Split and whole models draw other numbers for each token, which no comparison could see through."""
+    for module in model.modules():
+        if type(module).__module__ == nn.Dropout.__module__:
+            vars(module)["p"] = 0.0
+        for owner in (module, getattr(module, "config", None)):
+            for name, value in list(getattr(owner, "__dict__", {}).items()):
+                if isinstance(value, float) and _RATES.search(name):
+                    vars(owner)[name] = 0.0
+
+
 def same_on_all_ranks(model: nn.Module, example: T, mesh: Mesh) -> tuple[nn.Module, T]:
-    """Copies of the first rank's model, in eval mode and at least float32, and of its example."""
-    whole = copy.deepcopy(model).to(mesh.device).eval()
+    """Copies of the first rank's model, with no dropout and in at least float32, and of its example."""
+    whole = copy.deepcopy(model).to(mesh.device)
+    _silence(whole)
     whole = whole.float() if any(p.element_size() < 4 for p in whole.parameters() if p.is_floating_point()) else whole
     example = pytree.tree_map_only(Tensor, lambda x: x.detach().to(mesh.device, copy=True), example)
     # The ranks may have drawn different weights and inputs.

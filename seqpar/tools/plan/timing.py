@@ -21,7 +21,7 @@ from seqpar.train.prepare import memory_settings
 
 # A backward pass costs two forward ones, and half as much again in a fused attention kernel.
 _DENSE, _ATTENTION = 3.0, 3.5
-_RERUNS = {"off": 0.0, "keep_attention": 0.0, "layers": 1.0, "halves": 1.5}
+_RERUNS = {"off": 0.0, "keep_attention": 0.0, "layers": 1.0, "two_level": 1.5}
 
 
 @dataclass(frozen=True)

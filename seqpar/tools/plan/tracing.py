@@ -4,10 +4,10 @@ Four layers are traced. Each further pair adds what the last two were seen to ke
 """
 
 import copy
+import re
 import warnings
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,12 +16,10 @@ from seqpar.errors import SeqparError, SeqparWarning
 from seqpar.kernels import Mask
 from seqpar.memory.tiles import DEVICE_TILE
 from seqpar.mesh import Mesh, init
+from seqpar.models.explain import explain
 from seqpar.models.parallelize import parallelize
 from seqpar.models.transformers.anatomy import Anatomy
-from seqpar.models.transformers.model import driver_of
-from seqpar.models.transformers.probe import Plan
 from seqpar.parallel.overlap import head_chunks
-from seqpar.tools.check.shrink import shrink
 from seqpar.tools.plan.cluster import Cluster
 from seqpar.tools.plan.pretend import FusedKernel, Ledger
 from seqpar.train.config import Config
@@ -30,6 +28,7 @@ from seqpar.train.loading import build_skeleton
 from seqpar.train.prepare import add_lora, memory_settings
 
 LAYERS = 4
+_IN_A_LAYER = re.compile(r"\.\d+(\.|$)")
 
 
 @dataclass(frozen=True)
@@ -95,11 +94,14 @@ class Tracer:
             settings = replace(settings, **tiles, head_chunks=self.chunks(config, mesh))  # type: ignore[arg-type]
         model = self._skeleton(_with_layers(self.architecture, LAYERS)).train()
         parallelize(model, settings, kernel=FusedKernel(on_cpu=self.cluster.cpu), route=parallel.route, mesh=mesh)
-        stack, found = Anatomy(model).stack, self._plan
-        dims = [found.layer_dims[i % len(found.layer_dims)] for i in range(len(stack))]
-        driver_of(model).adopt(
-            replace(found, layer_dims=dims, finish=found.finish and (found.finish[0], _width(model)))
-        )
+        stack = Anatomy(model).stack
+        if any(
+            entry.style == "gather" and _IN_A_LAYER.search(name) for name, entry in explain(model, quiet=True).items()
+        ):
+            raise SeqparError(
+                f"{type(model).__name__} has layers that mix tokens outside attention, and a plan assumes that its "
+                "layers are alike. Try settings with `seqpar train` and train.steps=1."
+            )
 
         ledger, marks = Ledger(), []
         engine = Fsdp(config, mesh) if parallel.engine == "fsdp" else _WithoutReducer(config, mesh)
@@ -118,21 +120,6 @@ class Tracer:
         host = marks[-1][1] + on_host * (self.layers - len(stack)) // 2
         return replace(self.state(parallel.engine), kept=kept, working=added - kept, host=host)
 
-    @cached_property
-    def _plan(self) -> Plan:
-        """How the model is split, from a tiny copy with real weights."""
-        from transformers import AutoModelForCausalLM
-
-        trust = self.config.model.trust_remote_code
-        tiny = AutoModelForCausalLM.from_config(shrink(self.architecture), trust_remote_code=trust).float()
-        plan = driver_of(parallelize(tiny, mesh=init(1, device="cpu"))).plan()
-        if plan.whole_layers:
-            raise SeqparError(
-                f"{type(tiny).__name__} has layers that mix tokens outside attention, and a plan assumes that its "
-                "layers are alike. Try settings with `seqpar train` and train.steps=1."
-            )
-        return plan
-
     def _skeleton(self, architecture: Any) -> Any:
         model = build_skeleton(self.config.model, architecture)
         if self.config.model.lora is not None:
@@ -145,10 +132,6 @@ class _WithoutReducer(Ddp):
 
     def _replicated(self, model: nn.Module) -> None:
         return None
-
-
-def _width(model: nn.Module) -> int:
-    return len(cast(Any, model).get_output_embeddings().weight)
 
 
 def _with_layers(architecture: Any, count: int) -> Any:

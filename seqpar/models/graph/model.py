@@ -4,14 +4,14 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial, update_wrapper
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from seqpar._compat.torch import pytree
-from seqpar._runtime.agreement import Claim, agree, fingerprint
+from seqpar._runtime.agreement import Summary, agree, fingerprint
+from seqpar._runtime.changes import Changes
 from seqpar._runtime.randomness import draw_seed, seeded
 from seqpar.errors import SeqparError
 from seqpar.mesh import Mesh
@@ -19,6 +19,7 @@ from seqpar.models.graph import state
 from seqpar.models.graph.capture import capture
 from seqpar.models.graph.checkpoints import Backend
 from seqpar.models.graph.program import Program
+from seqpar.models.plan import Plan, registered_rules, styles_in
 
 _REMEMBERED_GRAPHS = 32
 # A trace takes any size that it finds to be 0 or 1, such as a short length less one, for a constant.
@@ -26,11 +27,12 @@ _SHORTEST = 6
 
 
 @dataclass
-class Settings:
+class GraphSettings:
     seq_dims: Mapping[str, tuple[int, ...]]
     gather_outputs: bool | None
     backend: Backend
     mesh: Mesh
+    overrides: Mapping[str, str]
 
 
 class Call:
@@ -88,26 +90,23 @@ class Call:
         return self._forward(*bound.args, **bound.kwargs)
 
 
-class Driver:
-    def __init__(self, model: nn.Module, settings: Settings) -> None:
+class GraphModel:
+    def __init__(self, model: nn.Module, settings: GraphSettings) -> None:
         self.model, self.settings, self.own_forward = model, settings, model.forward
         self.programs: list[tuple[Hashable, Program]] = []
         self.latest: Program | None = None
-        self._replaced = vars(model).get("forward")
-        # Unlike a closure, a partial follows a deep copy of the model.
-        model.forward = update_wrapper(partial(self.forward), model.forward, updated=())
-        vars(model)["_seqpar_auto"] = self
+        self.changes = Changes()
+        self.changes.set(model, "_seqpar_auto", self)
+        self.changes.around(model, "forward", self.forward)
 
-    def remove(self) -> None:
-        del self.model.forward, vars(self.model)["_seqpar_auto"]
-        if self._replaced is not None:
-            self.model.forward = self._replaced
+    def plan(self) -> Plan | None:
+        return None if self.latest is None else self.latest.plan
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"programs": [], "latest": None}
 
     @torch.compiler.disable(reason="auto_parallelize compiles the model itself")
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, _: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         signature = inspect.signature(self.own_forward)
         from_transformers = hasattr(self.model, "config") and hasattr(self.model, "can_generate")
         if from_transformers and hasattr(self.model.config, "use_cache"):
@@ -117,7 +116,7 @@ class Driver:
     def _run(self, bound: inspect.BoundArguments, from_transformers: bool) -> Any:
         mesh, prepared = self.settings.mesh, []
 
-        def describe() -> Claim:
+        def describe() -> Summary:
             call = Call(self.own_forward, bound, self.settings.seq_dims)
             tensors, key = state.read(self.model)
             long_enough = call.length >= max(2 * mesh.sp_size, _SHORTEST)
@@ -129,7 +128,7 @@ class Driver:
                 if mesh.sp_size > 1
             }
             facts |= {"the graph": str(program and program.checksum), "gradients enabled": str(torch.is_grad_enabled())}
-            return Claim(facts, [draw_seed() if mesh.sp_size > 1 else 0])
+            return Summary(facts, [draw_seed() if mesh.sp_size > 1 else 0])
 
         (seed,) = agree(mesh.sp_group, "the model's forward pass", describe)[0]
         ((call, tensors, program),) = prepared
@@ -146,12 +145,14 @@ class Driver:
     def _program(self, call: Call, tensors: list[Tensor], state_key: Hashable) -> Program:
         device = self.settings.mesh.device.type
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        key = call.key, torch.is_grad_enabled(), autocast, state_key
+        key = call.key, torch.is_grad_enabled(), autocast, state_key, registered_rules()
         for known, program in self.programs:
             if known == key and program.holds_at(call.length):
                 return program
         captured = capture(self.model, call.run, tensors, call.tensors, call.token_dims, self.settings.mesh)
         learned = [x.requires_grad for x in (*tensors, *call.tensors)]
-        program = Program(captured, learned, self.settings.mesh, self.settings.backend)
+        styles = styles_in(self.model, "", self.settings.overrides)
+        gathered = [name for name, style in styles.items() if style == "gather"]
+        program = Program(captured, learned, self.settings.mesh, self.settings.backend, gathered)
         self.programs = [(key, program), *self.programs[: _REMEMBERED_GRAPHS - 1]]
         return program

@@ -1,0 +1,31 @@
+"""The private names of DeepSpeed that seqpar uses. Tested with DeepSpeed 0.20.3; nothing here imports it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# ZeRO-3 counts a module's calls in these attributes of it.
+BOOKKEEPING = {"ds_grads_remaining", "applied_pre_backward_ref_cnt"}
+
+
+def partitioned_shape(parameter: Tensor) -> torch.Size | None:
+    """The real shape of a parameter that ZeRO-3 has taken, and leaves empty between uses."""
+    return getattr(parameter, "ds_shape", None)
+
+
+def is_partitioned(module: nn.Module) -> bool:
+    """Whether ZeRO-3 has put its hooks on the module."""
+    return "ds_id" in vars(module)
+
+
+def mark_as_leaf(module: nn.Module) -> None:
+    """What deepspeed.utils.set_z3_leaf_module does."""
+    vars(module)["_z3_leaf"] = True
+
+
+def around_recovery_script(engine: Any, through: Callable[..., Any]) -> None:
+    """Saving a checkpoint also copies a script, on one rank: that becomes `through(copy, ...)`."""
+    copy = engine._copy_recovery_script
+    engine._copy_recovery_script = lambda *args: through(copy, *args)

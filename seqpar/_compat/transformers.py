@@ -1,0 +1,61 @@
+"""The private names of transformers and accelerate that seqpar uses. Tested with transformers 5.17 and 5.27."""
+
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+
+# Where a config keeps the name of its attention function. The public setter would also switch sub-models.
+ATTENTION_NAME = "_attn_implementation_internal"
+# Their hooks and wrappers shard weights, move tensors or collect outputs, and compute nothing.
+_ENGINES = (
+    "accelerate.",
+    "deepspeed.",
+    "seqpar.tools.",
+    "torch.distributed.",
+    "torch.utils.",
+    "transformers.distributed.",
+    "transformers.integrations.tensor_parallel",
+    "transformers.utils.output_capturing",
+)
+
+
+def attention_name(config: Any) -> str:
+    return config._attn_implementation or "eager"
+
+
+def has_fused_attention(model: type) -> bool:
+    """Whether the class declares that the arguments of its attention call say all that a kernel needs."""
+    return any(getattr(model, f"_supports_{kind}", False) for kind in ("sdpa", "flash_attn", "flex_attn"))
+
+
+def recordable_outputs(model: nn.Module) -> set[str]:
+    return set(getattr(model, "_can_record_outputs", None) or ())
+
+
+def is_output_recorder(hook: Any) -> bool:
+    return getattr(hook, "__name__", "") == "output_capturing_hook"
+
+
+def belongs_to_an_engine(hook: Any) -> bool:
+    return (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_ENGINES)
+
+
+def forward_under_engines(module: nn.Module) -> Callable[..., Any] | None:
+    """What an engine's wrapper around `forward` calls; None if there is no such wrapper."""
+    forward = vars(module).get("forward")
+    if forward is None or not belongs_to_an_engine(forward):
+        return None
+    cells = (
+        zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True)
+        if isinstance(forward, FunctionType)
+        else ()
+    )
+    inner = {name: cell.cell_contents for name, cell in cells}.get("original_forward")
+    return inner or vars(module).get("_old_forward")
+
+
+def keep_data_loader(accelerator: Any, loader: Any) -> None:
+    """So that the accelerator saves and restores its state."""
+    accelerator._dataloaders.append(loader)

@@ -1,0 +1,121 @@
+"""Carrying a verdict out. Nothing here decides anything."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any, cast
+
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.overrides import TorchFunctionMode
+
+from seqpar._compat.torch import backward_pass_number, next_node_number, node_number
+from seqpar._compat.tracing import all_eager
+from seqpar._runtime.autograd_walk import nodes_behind
+from seqpar._runtime.changes import Changes
+from seqpar._runtime.randomness import draw_seed, seeded
+from seqpar.errors import SeqparError
+from seqpar.layout import Layout
+from seqpar.models.arguments import Shards, likely_shards, tensors_in, with_tensors
+from seqpar.models.trace import signature_of
+from seqpar.models.verify import Verdict
+
+
+def run_on_shards(
+    module: nn.Module | None,
+    call: Callable[..., Any],
+    given: tuple[tuple, dict],
+    verdict: Verdict,
+    layouts: Sequence[Layout],
+    for_whole: Callable[[Any], Any] = lambda given: given,
+) -> Any:
+    """`call` on the arguments `given`, with its dropout made to differ between ranks and its culprits gathered.
+
+    The ranks come here on one random stream. `for_whole` adapts the arguments of a gathered module.
+    """
+    mesh, (args, kwargs) = layouts[0].mesh, given
+    if not verdict.changes_inside:
+        differs = mesh.sp_size > 1 and (verdict.found.token_draws or verdict.whole.draws_when_trusted)
+        with seeded(mesh.device, draw_seed(), mesh.sp_rank) if differs and not verdict.shares_draws else nullcontext():
+            return call(*args, **kwargs)
+    whole_draws: set[tuple] = set()
+
+    @contextmanager
+    def applied() -> Iterator[Callable[..., Any]]:
+        draws, entered_in = _OwnDraws(verdict, layouts[0], whole_draws), backward_pass_number()
+
+        def gathered(path: str, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            # A backward pass that failed has left its changes behind.
+            if entered_in not in (-1, backward_pass_number()) or draws.paused:
+                return inner(*args, **kwargs)
+            before, after = verdict.found.boundaries[path]
+            draws.paused = True
+            try:
+                args, kwargs = for_whole(moved("gather", (args, kwargs), before, layouts))
+                return moved("cut", inner(*args, **kwargs), after, layouts)
+            finally:
+                draws.paused = False
+
+        with Changes() as changes, all_eager(), draws if verdict.found.token_draws else nullcontext():
+            for path in filter(None, verdict.found.boundaries):
+                changes.around_call(cast(nn.Module, module).get_submodule(path), gathered, path)
+            yield partial(gathered, "", call) if "" in verdict.found.boundaries else call
+
+    first = next_node_number()
+    with applied() as run:
+        result = run(*args, **kwargs)
+    resume_in_backward(tensors_in(result), first, applied)
+    return result
+
+
+def moved(move: str, tree: Any, shards: Shards, layouts: Sequence[Layout]) -> Any:
+    """`tree` with each tensor that holds tokens "cut" or "gather"ed."""
+    tensors = tensors_in(tree)
+    if len(tensors) != len(shards) and move == "cut":  # of a module that a trace could not run
+        shards = likely_shards(tensors, layouts[0].seq_len)
+    if len(tensors) != len(shards):
+        raise SeqparError(
+            f"A gathered module has {len(tensors)} tensors among its arguments, and had {len(shards)} when it was "
+            "traced. Gather the module around it instead, with plan=."
+        )
+    pairs = zip(tensors, shards, strict=True)
+    return with_tensors(tree, [getattr(shard, move)(x, layouts[shard.sequence]) if shard else x for x, shard in pairs])
+
+
+def resume_in_backward(outputs: Iterable[Any], first: int, context: Callable[[], AbstractContextManager]) -> None:
+    """Be in `context()` while the autograd nodes from number `first` up run, since any may set off a recomputation.
+
+    Each node gets its own forward's layout this way, whatever the kind of checkpoint.
+    """
+    entered = ExitStack()
+
+    def enter(grads: Any) -> None:
+        entered.enter_context(context())
+
+    def is_inner(node: Node) -> bool:
+        return bool(node.next_functions) and node_number(node) >= first
+
+    for node in nodes_behind(outputs, is_inner):
+        node.register_prehook(enter)
+        node.register_hook(lambda grads, upstream: entered.close())
+
+
+class _OwnDraws(TorchFunctionMode):
+    """For code that draws both for each token and for a whole sample: only the first kind differs between ranks."""
+
+    def __init__(self, verdict: Verdict, layout: Layout, whole_draws: set[tuple]) -> None:
+        """`whole_draws` collects the calls inside gathered modules, which a checkpoint there makes again."""
+        super().__init__()
+        self.found, self.mesh, self.whole_draws, self.paused = verdict.found, layout.mesh, whole_draws, False
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Tensor:
+        kwargs = kwargs or {}
+        if func not in self.found.token_draws:
+            return func(*args, **kwargs)
+        signature = signature_of(func, args, kwargs)
+        if self.paused:
+            self.whole_draws.add(signature)
+        if signature in self.whole_draws or signature in self.found.sample_draws:
+            return func(*args, **kwargs)
+        with seeded(self.mesh.device, draw_seed(), self.mesh.sp_rank):
+            return func(*args, **kwargs)

@@ -1,0 +1,325 @@
+"""Following the token dims through two traces of one call, at two lengths.
+
+A dim holds tokens if its size differs between the traces. The call is safe on a shard if the traces are otherwise the
+same, and every operator, by its rule, works on each token apart.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from seqpar._compat.tracing import schema
+from seqpar.models.arguments import PLAIN, Shard, Shards, leaves
+from seqpar.models.rules import RESHAPES, Operation, name_of, reshaped, rule_for
+from seqpar.models.trace import DependsOnValues, Seen, Step, Trace
+
+_SIZES = {"size", "shape", "stride", "repeats"}
+# These make a tensor of a given size that is the same for every token, or random.
+_FILLS = set("zeros ones full empty empty_strided empty_permuted rand randn randint normal".split())
+# Linear in each of their tensors; the second set in all of them at once.
+_PRODUCTS = set("mul div mm bmm addmm baddbmm mv".split())
+_LINEAR = _PRODUCTS | RESHAPES
+_LINEAR |= set(
+    """add sub rsub neg sum mean where masked_fill _to_copy clone detach alias copy expand t transpose permute cat stack
+    slice select split split_with_sizes unbind zeros_like empty_like view_as_real view_as_complex repeat roll flip
+    constant_pad_nd gather scatter_add index_select index_add new_zeros new_empty""".split()
+)
+
+
+class Fault(NamedTuple):
+    """Why a module cannot run on a shard."""
+
+    module: str
+    kind: Literal["mixes", "length", "unknown", "dims"]  # "dims": the guess at the token dims may be wrong
+    reason: str
+    matters: bool = False  # it reaches the call's result, rather than only a log or a cache
+
+
+class Faulty(Exception):
+    pass
+
+
+@dataclass
+class Findings:
+    outputs: Shards = ()
+    # The tokens of the arguments and results of each gathered module.
+    boundaries: dict[str, tuple[Shards, Shards]] = field(default_factory=dict)
+    token_draws: set[Any] = field(default_factory=set)  # the functions that draw numbers for each token
+    sample_draws: set[tuple] = field(default_factory=set)  # the calls that draw for a whole sample
+    changed_inputs: set[int] = field(default_factory=set)
+    masks_attention: bool = False  # attention gets a tensor besides q, k, v and weights
+
+
+def follow(long: Trace, short: Trace, lengths: Sequence[tuple[int, int]], keeps_shards: bool) -> Findings | Fault:
+    """`lengths` has each sequence's in both traces. `keeps_shards`: the code may leave its own tokens behind."""
+    follower = _Follower(lengths)
+    for index, (step, twin) in enumerate(zip(long.steps, short.steps, strict=False)):
+        if (step.op, len(step.operands), len(step.results)) != (twin.op, len(twin.operands), len(twin.results)):
+            shared = _common(step.module, twin.module)
+            return Fault(shared, "length", _at("it takes another branch at another length", step), True)
+        try:
+            follower.take(step, twin)
+        except Faulty as fault:
+            kind, reason = fault.args
+            return Fault(step.module, kind, _at(reason, step), kind != "unknown" and _matters(long.steps, index))
+    if error := long.error or short.error:
+        failed = long if long.error else short
+        said = str(error).strip().partition("\n")[0][:200]
+        return Fault(
+            failed.failed_in,
+            "unknown" if isinstance(error, DependsOnValues) else "dims",
+            said
+            if type(error).__module__.startswith("seqpar.models")
+            else f"it cannot be traced ({type(error).__name__}: {said})",
+        )
+    if len(long.steps) != len(short.steps):
+        return Fault("", "length", "it takes another branch at another length", True)
+    if long.draws_on_host:
+        return Fault("", "unknown", "it draws random numbers outside torch, which hide its other branches")
+    if follower.found.boundaries and long.written != short.written:
+        return Fault("", "length", "it stores the length of its input")
+    for number in [] if keeps_shards else reversed(long.escaped):
+        if number in follower.shards:
+            maker = next(step for step in long.steps if any(x.number == number for x in step.results))
+            return Fault(maker.module, "unknown", "it keeps tokens, or hands them to other layers, outside its result")
+    return follower.found
+
+
+class _Follower:
+    def __init__(self, lengths: Sequence[tuple[int, int]]) -> None:
+        self.lengths, self.found = lengths, Findings()
+        self.shards: dict[int, Shard] = {}  # by the tensor's number
+        self._latest: dict[tuple[int, int], Shard] = {}  # by the sizes of the dim
+        self._inputs: dict[int, int] = {}  # the place among the inputs, also of a view of one
+        self._gradients: set[int] = set()
+        self._sums: set[int] = set()  # gradients that were summed over this rank's tokens
+
+    def take(self, step: Step, twin: Step) -> None:
+        given = [self._known(*pair) for pair in zip(step.operands, twin.operands, strict=True)]
+        dims = [_token_dims(*pair) for pair in zip(step.results, twin.results, strict=True)]
+        if isinstance(step.op, str):
+            made = self._other(step, twin, given)
+        else:
+            self._same_arguments(step, twin, given)
+            made = self._operator(step, twin, given, dims)
+        for x, other, found, shard in zip(step.results, twin.results, dims, made, strict=True):
+            if found != ([] if shard is None else [shard.dim]):
+                raise Faulty("mixes", f"{_name(step)} mixes tokens")
+            if shard is not None:
+                self.shards[x.number] = self._latest[x.shape[shard.dim], other.shape[shard.dim]] = shard
+
+    def _known(self, x: Seen, twin: Seen) -> Shard | None:
+        if x.number not in self.shards and x.shape != twin.shape:
+            raise Faulty("unknown", "it reads tokens that another module left behind")
+        return self.shards.get(x.number)
+
+    def _guess(self, x: Seen, twin: Seen) -> Shard | None:
+        """For a tensor that can be cut in any way: the steps that use it will tell if the guess fits."""
+        dims = _token_dims(x, twin)
+        if not dims:
+            return None
+        sizes = x.shape[dims[0]], twin.shape[dims[0]]
+        for sequence, (long, short) in enumerate(self.lengths):
+            if len(dims) == 1 and sizes[0] % long == 0 and sizes[0] // long * short == sizes[1]:
+                return self._latest.get(sizes, Shard(0, sizes[0] // long, 1, sequence))._replace(dim=dims[0])
+        raise Faulty("length", "it makes a tensor that is not per token from the length of its input")
+
+    def _guesses(self, step: Step, twin: Step) -> list[Shard | None]:
+        return [self._guess(*pair) for pair in zip(step.results, twin.results, strict=True)]
+
+    def _same_arguments(self, step: Step, twin: Step, given: list[Shard | None]) -> None:
+        names = [parameter.name for parameter in schema(step.op).arguments]
+        ours, theirs = (dict(zip(names, each.args, strict=False)) | each.kwargs for each in (step, twin))
+        for name in ours.keys() | theirs.keys():
+            if name in _SIZES or _plain(ours.get(name)) == _plain(theirs.get(name)):
+                continue
+            if name == "end" and given and _is_whole_slice(step) and _is_whole_slice(twin):
+                continue
+            if any(given) and name_of(step.op) in ("slice", "select", "split", "split_with_sizes"):
+                raise Faulty("mixes", f"{_name(step)} picks tokens by their place")
+            if step.results and step.results[0].shape != twin.results[0].shape and not any(given):
+                raise Faulty("length", f"it numbers its tokens from 0, in {_name(step)}")
+            raise Faulty("length", f"it passes a number that depends on the length to {_name(step)}")
+
+    def _operator(self, step: Step, twin: Step, given: list[Shard | None], dims: list[list[int]]) -> list[Shard | None]:
+        name, first = name_of(step.op).removeprefix("new_"), step.operands[:1]
+        if first and first[0].number in self._inputs:
+            place = self._inputs[first[0].number]
+            self._inputs |= {x.number: place for x in step.results if step.op.is_view}
+            self.found.changed_inputs |= {place} if schema(step.op).is_mutable else set()
+        if step.note is not None:
+            if any(dims) and step.kwargs.get("generator") is not None:
+                raise Faulty("unknown", "it draws numbers for its tokens from a generator of its own")
+            self.found.token_draws.add(step.note[0]) if any(dims) else self.found.sample_draws.add(step.note)
+        is_gradient = self._check_gradient(step, name, any(dims))
+        if name in _FILLS and (not step.operands or name_of(step.op).startswith("new_")):
+            return self._guesses(step, twin)
+        if not any(given):
+            if any(dims) and name not in ("expand", "repeat"):
+                raise Faulty("length", f"it numbers its tokens from 0, in {_name(step)}")
+            return self._guesses(step, twin)
+        if not step.results:
+            if name.startswith("_assert"):
+                return []
+            raise Faulty("mixes", "it reads a value that depends on its tokens")
+        if is_gradient and not any(dims) and name in ("sum", "mm", "bmm", "addmm", "mv", "index_add", "scatter_add"):
+            self._sums.update(x.number for x in step.results)
+            return [None] * len(dims)
+        shard = self._through(step, given)
+        if any(len(found) > 1 for found in dims):
+            raise Faulty("mixes", f"{_name(step)} mixes tokens")
+        # A norm's statistics may lack the dim, or be empty.
+        return [shard if index == 0 or found else None for index, found in enumerate(dims)]
+
+    def _through(self, step: Step, given: list[Shard | None]) -> Shard:
+        index, shard = next((index, shard) for index, shard in enumerate(given) if shard)
+        shapes, shape = [x.shape for x in step.operands], step.results[0].shape
+        mixes = Faulty("mixes", f"{_name(step)} mixes tokens")
+        if name_of(step.op) in RESHAPES:
+            found = reshaped(shapes[0], shape, shard.dim, shard.outer, self.lengths[shard.sequence][0], ratio)
+            if found is None:
+                raise mixes
+            return Shard(*found, shard.sequence)
+        if name_of(step.op) == "slice" and _is_whole_slice(step):
+            return shard
+        if (rule := rule_for(step.op)) is None:
+            raise Faulty("unknown", f"there is no rule for {_name(step)}")
+        names = rule(Operation(step.op, step.args, step.kwargs, shapes, [x.dtype for x in step.operands], shape))
+        if names is None or len(names) != len(given) + 1:
+            raise Faulty("unknown", f"there is no rule for this form of {_name(step)}")
+        name = names[index][shard.dim]
+        *wanted, result = (shard._replace(dim=list(each).index(name)) if name in each else None for each in names)
+        if name is None or result is None or wanted != given:
+            raise mixes
+        return result
+
+    def _check_gradient(self, step: Step, name: str, has_tokens: bool) -> bool:
+        """A rank's gradients are a multiple of one device's, and its sums over tokens are terms of the real ones."""
+        tainted = [x.number in self._gradients for x in step.operands]
+        if not any(tainted):
+            return False
+        factors = tainted[-2:] if name in _PRODUCTS else []
+        if name not in _LINEAR or factors == [True, True] or (name == "div" and factors[1:] == [True]):
+            raise Faulty("unknown", f"its backward pass is not linear in the gradient, in {_name(step)}")
+        if any(x.number in self._sums for x in step.operands):
+            if has_tokens:
+                raise Faulty("mixes", "its backward pass mixes tokens")
+            self._sums.update(x.number for x in step.results)
+        self._gradients.update(x.number for x in step.results)
+        return True
+
+    def _other(self, step: Step, twin: Step, given: list[Shard | None]) -> Sequence[Shard | None]:
+        if _plain(step.args) != _plain(twin.args):
+            raise Faulty("length", f"it passes a number that depends on the length to {_name(step)}")
+        match step.op:
+            case "input":
+                self._inputs = {x.number: place for place, x in enumerate(step.results)}
+                return step.note
+            case "output":
+                self.found.outputs = tuple(given)
+                return []
+            case "constant":
+                return [None]
+            case "gradient hook":
+                raise Faulty("unknown", "it has a hook on gradients")
+            case "gradients":
+                self._gradients.update(x.number for x in step.results)
+            case "attention":
+                return [self._attention(step, given)]
+            case "join":
+                if given[0] is None or given[0][:3] != (step.note, 1, 1):
+                    raise Faulty("dims", "it gathers along another dim than the tokens")
+                return [None]
+            case "cut" if any(given):
+                raise Faulty("mixes", "it cuts a tensor that is cut already")
+            case "gather":
+                self._gathered(step, twin, given)
+        return self._guesses(step, twin)
+
+    def _attention(self, step: Step, given: list[Shard | None]) -> Shard | None:
+        q, k, v, *rest = given
+        by_key, options = step.args[3:]
+        if by_key is not None and rest[0] is not None and rest[0].dim == len(by_key.shape) - 1:
+            rest = rest[1:]
+        if (
+            any(x is not None and x[:3] != (step.note, 1, 1) for x in (q, k, v))
+            or k != v
+            or (q is None and options != "joint")
+        ):
+            raise Faulty("dims", "its attention runs along another dim than the tokens")
+        if any(rest):
+            raise Faulty("mixes", "it makes its attention mask from its own tokens, not for the whole sequence")
+        self.found.masks_attention |= any(x.number >= 0 or len(x.shape) > 1 for x in step.operands[3:])
+        return q
+
+    def _gathered(self, step: Step, twin: Step, given: list[Shard | None]) -> None:
+        (path, smuggled, changed), others = step.note, twin.note[1]
+        is_simple = all(isinstance(x, PLAIN) or _is_ours(x) for x in _plain(step.args, raw=True))
+        if changed or not is_simple or any(x.number in self.shards for x in (*smuggled, *others)):
+            raise Faulty("unknown", f"{path or 'it'} has more to do with its caller than to take and return tensors")
+        boundary = tuple(given), tuple(self._guesses(step, twin))
+        if self.found.boundaries.setdefault(path, boundary) != boundary:
+            raise Faulty("unknown", f"{path} is called with tokens in different dims")
+
+
+def _is_ours(value: Any) -> bool:
+    return type(value).__module__.startswith("seqpar.") or "Config" in type(value).__name__
+
+
+def _token_dims(x: Seen, twin: Seen) -> list[int]:
+    if len(x.shape) != len(twin.shape):
+        raise Faulty("length", "its tensors have other dims at another length")
+    return [dim for dim, (a, b) in enumerate(zip(x.shape, twin.shape, strict=True)) if a != b]
+
+
+def _plain(tree: Any, raw: bool = False) -> list[Any]:
+    """The leaves that are no tensors, in a form that compares by value."""
+    if isinstance(tree, Seen):
+        return []
+    if isinstance(tree, list | tuple | dict):
+        return [x for part in (tree.values() if isinstance(tree, dict) else tree) for x in _plain(part, raw)]
+    found = leaves(tree)
+    if len(found) != 1 or found[0] is not tree:
+        return _plain(list(vars(tree).values()), raw)
+    if raw or (isinstance(tree, PLAIN) and not (isinstance(tree, float) and math.isnan(tree))):
+        return [tree]
+    return [(tree.start, tree.stop, tree.step) if isinstance(tree, slice | range) else type(tree)]
+
+
+def _is_whole_slice(step: Step) -> bool:
+    return name_of(step.op) == "slice" and step.operands[0].shape == step.results[0].shape
+
+
+def ratio(a: int, b: int) -> int | None:
+    return a // b if b and a % b == 0 else None
+
+
+def _matters(steps: Sequence[Step], index: int) -> bool:
+    """Whether a step's results lead to the output."""
+    reached = {x.number for x in steps[index].results}
+    for step in steps[index + 1 :]:
+        if any(x.number in reached for x in step.operands):
+            if step.op == "output":
+                return True
+            reached.update(x.number for x in step.results)
+    return steps[index].op == "output"
+
+
+def _common(a: str, b: str) -> str:
+    shared = []
+    for x, y in zip(a.split("."), b.split("."), strict=False):
+        if x != y:
+            break
+        shared.append(x)
+    return ".".join(shared)
+
+
+def _name(step: Step) -> str:
+    if step.op in ("gather", "shard", "skip"):
+        return step.note[0]
+    return {"constant": "torch.tensor", "output": "its caller"}.get(step.op) or name_of(step.op)
+
+
+def _at(reason: str, step: Step) -> str:
+    return f"{reason} ({step.line})" if step.line else reason

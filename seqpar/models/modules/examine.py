@@ -1,0 +1,160 @@
+"""Putting one call of a wrapped module to the verifier. Its caller has not said which dims hold tokens."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from seqpar._compat.torch import CAUSAL_MASK_TEST
+from seqpar._compat.tracing import tensor_tables
+from seqpar._runtime.agreement import Summary, agree
+from seqpar._runtime.changes import Changes
+from seqpar.errors import SeqparError
+from seqpar.layout import Layout, agree_once
+from seqpar.models.arguments import Shard, Shards, dims_of_size, guesses, tensors_in, with_tensors
+from seqpar.models.follow import Fault
+from seqpar.models.modules.intercept import Intercept
+from seqpar.models.planner import Planner
+from seqpar.models.trace import Subject, Tracer
+from seqpar.models.verify import Verdict
+
+_WHAT = "a wrapped module"
+
+
+class _Traced(Intercept):
+    def __init__(self, real: Intercept, tracer: Tracer) -> None:
+        super().__init__(real.layout, real.kv_layout, real.mesh)
+        self.tracer = tracer
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor | None, same_tokens: bool | None, **options: Any
+    ) -> Tensor:
+        return self.tracer.attend(q, k, v, options, by_key=key_bias)
+
+
+def examine(
+    planner: Planner, module: nn.Module, forward: Callable[..., Any], given: Any, mode: Intercept
+) -> tuple[Verdict, list[Layout]]:
+    """A verdict on which all ranks agree, with the layout of each sequence in the call. Or a refusal on all."""
+    planner.refresh({"": module})
+    call, mesh = _Call(planner, module, forward, given, mode), mode.mesh
+    layouts = [each for each in (mode.layout, mode.kv_layout) if each is not None]
+    if mode.layout is None:
+        counts = agree(mesh.sp_group, _WHAT, lambda: Summary({}, [call.count_tokens(layouts)]))
+        shard_lens = [count for (count,) in counts]
+        layouts.insert(0, Layout(sum(shard_lens), shard_lens=shard_lens, mesh=mesh))
+    verdict = call.verdict([each.shard_lens for each in layouts])
+
+    def describe() -> Summary:
+        if verdict.fault is not None:
+            raise _refusal(module, verdict.fault)
+        if verdict.gathered and max(layouts[0].shard_lens) == layouts[0].seq_len:
+            raise SeqparError(
+                f"Parts of {type(module).__name__} are gathered, but one rank holds all tokens. Give others some."
+            )
+        return Summary(
+            {"the gathered modules": str(sorted(verdict.gathered)), "draws for whole samples": verdict.shares_draws}
+        )
+
+    agree_once(layouts[0], _WHAT, describe)
+    planner.warn(
+        [""],
+        lambda _, first, share: (
+            f"A part of {type(module).__name__} cannot be shown to work token by token ({first}). It runs exactly, "
+            f"on the gathered sequence: {share:.0%} of the activations are not split. See seqpar.explain(module)."
+        ),
+    )
+    return verdict, layouts
+
+
+def _refusal(module: nn.Module, fault: Fault) -> SeqparError:
+    what, fix = {
+        "mixes": (
+            "mixes or pools tokens outside SDPA and nn.MultiheadAttention",
+            "Run that part on layout.gather(x, dim)",
+        ),
+        "length": ("depends on the length of its shard", "Use layout.positions and layout.seq_len"),
+    }.get(fault.kind, ("cannot be shown to work on a shard", "Pass it this rank's tokens, cut by layout.shard"))
+    return SeqparError(
+        f"{type(module).__name__} {what}: {f'in {fault.module}, ' * bool(fault.module)}{fault.reason}. {fix}, or have "
+        f"it gathered with plan={{{fault.module!r}: 'gather'}}. If the module is right as it is, pass verify=False to "
+        "seqpar.wrap."
+    )
+
+
+class _Call:
+    def __init__(
+        self, planner: Planner, module: nn.Module, forward: Callable[..., Any], given: Any, mode: Intercept
+    ) -> None:
+        self.planner, self.module, self.forward, self.given, self.mode = planner, module, forward, given, mode
+        self.tensors = tensors_in(given)
+
+    def count_tokens(self, others: list[Layout]) -> int:
+        """With no layout: the size of the dim of the first tensor that behaves as tokens do."""
+        shape, verdicts = self.tensors[0].shape if self.tensors else (), {}
+        for size in dict.fromkeys(shape[dim] for dim in ([1, 0] if len(shape) < 4 else [2, 1, 0]) if dim < len(shape)):
+            lens = [(size,) * self.mode.mesh.sp_size, *(each.shard_lens for each in others)]
+            fault = verdicts[size] = self.verdict(lens).fault
+            if fault is None or fault.kind != "dims":
+                return size
+        if not verdicts:
+            raise SeqparError(f"{type(self.module).__name__} got no tensor that could hold tokens. Pass layout=.")
+        return next(iter(verdicts))
+
+    def verdict(self, shard_lens: Sequence[Sequence[int]]) -> Verdict:
+        mine = [each[self.mode.mesh.sp_rank] for each in shard_lens]
+        verdict = self._verdict([], shard_lens, mine)
+        if verdict.whole.error is None and not verdict.gathered:
+            return verdict
+        # The module may hold tokens of its own, such as a table of positions that was cut beforehand.
+        tables = [table for each in self.module.modules() for table in tensor_tables(each)[1:]]
+        held = [
+            (table, name)
+            for table in tables
+            for name, x in table.items()
+            if isinstance(x, Tensor) and mine[0] in x.shape
+        ]
+        if held and verdict.whole.error is not None and (other := self._verdict(held, shard_lens, mine)).fault is None:
+            return other
+        self.planner.latest[""] = verdict
+        return verdict
+
+    def _verdict(self, held: list[tuple[dict, str]], shard_lens: Sequence[Sequence[int]], mine: list[int]) -> Verdict:
+        extra = [table[name] for table, name in held]
+        tensors, mode = [*self.tensors, *extra], self.mode
+        layouts = [mode.layout, mode.kv_layout][: len(mine)]
+
+        def run(tracer: Tracer, xs: list[Tensor]) -> Any:
+            with Changes() as changes:
+                changes.set(*CAUSAL_MASK_TEST, lambda mask, is_causal=None, size=None: is_causal is True)
+                for (table, name), x in zip(held, xs[len(self.tensors) :], strict=True):
+                    changes.set(table, name, x)
+                for layout, length in zip(layouts, tracer.lengths, strict=True):
+                    if layout is not None:
+                        changes.set(layout, "shard_lens", (tracer.watched(length),) * len(layout.shard_lens))
+                        changes.set(layout, "seq_len", tracer.watched(layout.seq_len, always=True))
+                args, kwargs = with_tensors(self.given, xs)
+                return tracer.call("", self.module, self.forward, *args, **kwargs)
+
+        return self.planner.verdict(
+            "",
+            self.module,
+            ((*self.given[0], *extra), self.given[1]),
+            _guesses(tensors, mine, list(map(sum, shard_lens))),
+            lambda guess: Subject(self.module, run, tensors, guess, self.given, lambda tracer: _Traced(mode, tracer)),
+            tuple(map(sum, shard_lens)),
+            list(zip(*shard_lens, strict=True)),
+        )
+
+
+def _guesses(tensors: Sequence[Tensor], mine: Sequence[int], whole: Sequence[int]) -> Iterator[Shards]:
+    def options(x: Tensor) -> list[Shard | None]:
+        found = [shard for sequence, size in enumerate(mine) for shard in dims_of_size(x.shape, size, sequence)]
+        if x is tensors[0]:
+            return [*found, None]
+        # Other sizes may happen to equal a shard's: a mask's rows, or the batch.
+        is_whole = any(size in x.shape and size not in mine for size in whole)
+        unlikely = [each for each in found if is_whole or (each.dim == 0 and tensors[0].shape[:2] == (len(x),) * 2)]
+        return [*(each for each in found if each not in unlikely), None, *unlikely]
+
+    return guesses([options(x) for x in tensors])

@@ -1,0 +1,481 @@
+"""Recording the operators of one call, on tensors with no values, and leaving the model as it was."""
+
+import gc
+import os
+import sys
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
+
+from seqpar._compat import torch as private
+from seqpar._compat.deepspeed import partitioned_shape
+from seqpar._compat.tracing import (
+    all_eager,
+    autograd_restored,
+    function_behind,
+    is_checkpoints,
+    reentrant_checkpoints_through,
+    schema,
+    tensor_tables,
+)
+from seqpar._compat.transformers import belongs_to_an_engine, forward_under_engines
+from seqpar._runtime.autograd_walk import nodes_behind
+from seqpar._runtime.changes import Changes
+from seqpar._runtime.randomness import host_states, restore_host_states
+from seqpar.layout import Layout
+from seqpar.models.arguments import PLAIN, Shard, Shards, leaves, mapped, tensors_in, with_tensors
+from seqpar.models.lengths import HUGE, watched_lengths
+from seqpar.models.shapes import ShapeOnly, Spec, without_values
+from seqpar.models.state import State
+
+aten = torch.ops.aten
+_LIBRARIES = tuple(os.path.dirname(str(sys.modules[name].__file__)) + os.sep for name in ("torch", "seqpar"))
+_SIZE_QUERIES = Tensor.shape.__get__, Tensor.size, Tensor.numel, Tensor.nelement, Tensor.__len__, torch.numel  # type: ignore[attr-defined]
+_READS = aten._local_scalar_dense.default, aten.is_nonzero.default, aten.equal.default, aten.allclose.default
+
+
+class Seen(NamedTuple):
+    """A tensor in a step. Those that the trace did not make, such as weights, have the number -1."""
+
+    number: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Step(NamedTuple):
+    op: Any  # an operator, or a word for something else
+    args: tuple
+    kwargs: dict
+    operands: list[Seen]
+    results: list[Seen]
+    module: str
+    line: str
+    note: Any = None
+
+
+@dataclass
+class Subject:
+    """What is traced: `run(tracer, tensors)`, which calls `module` or a function."""
+
+    module: nn.Module | None
+    run: Callable[["Tracer", list[Tensor]], Any]
+    tensors: Sequence[Tensor]  # of which only shapes are used, with their token dims at the length of the trace
+    shards: Shards
+    others: Any = None  # what else the call can reach
+    mode: Callable[["Tracer"], TorchFunctionMode] | None = None
+
+
+@dataclass
+class Trace:
+    steps: list[Step] = field(default_factory=list)
+    error: Exception | None = None
+    failed_in: str = ""
+    result: Any = None  # with tensors that have no values
+    escaped: list[int] = field(default_factory=list)  # the tensors that outlived the call
+    written: list[Any] = field(default_factory=list)  # the numbers that it left behind
+    options: list[int] = field(default_factory=list)  # for each value that it read, how many could be made up
+    looked_at_length: bool = False
+    attends_in_checkpoint: bool = False
+    draws_on_host: bool = False
+    draws_when_gathered: bool = False
+    draws_when_trusted: bool = False
+    bytes_made: dict[str, int] = field(default_factory=dict)  # by module
+    attends: set[str] = field(default_factory=set)
+
+
+class Untraceable(Exception):
+    """The code does something that a trace cannot follow."""
+
+
+class DependsOnValues(Untraceable):
+    pass
+
+
+class Communicates(Untraceable):
+    pass
+
+
+@private.uncompiled
+def trace(subject: Subject, lengths: Sequence[int], opaque: Mapping[str, str], picks: Sequence[int] = ()) -> Trace:
+    """`opaque` gives modules whose insides are not recorded: "gather", "shard", or "skip" for one that is not run.
+
+    Where the code reads a tensor's value, one is made up: the n-th time, the option `picks[n]`.
+    """
+    tracer = Tracer(subject, lengths, opaque, picks)
+    with sandbox(subject.module, subject.others, written=tracer.trace.written):
+        before = host_states()
+        with _without_collection():
+            tracer.run()
+            if tracer.alive:  # all that the trace made is still in the youngest generation
+                gc.collect(0)
+        tracer.trace.draws_on_host = host_states() != before
+        tracer.trace.escaped = sorted(tracer.alive)
+    return tracer.trace
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@contextmanager
+def sandbox(
+    module: nn.Module | None, *others: Any, written: list | None = None, weights: bool = False
+) -> Iterator[None]:
+    """A block that no engine, mode or checkpoint sees, and whose side effects are undone. `weights` hides those too."""
+    with ExitStack() as stack:
+        changes = stack.enter_context(Changes())
+        for each in () if module is None else module.modules():
+            _set_aside(each, changes, weights)
+        for table in private.global_hook_tables():
+            for number in [number for number, hook in table.items() if belongs_to_an_engine(hook)]:
+                changes.remove(table, number)
+        saved = State(module, *others).saved()
+        stack.callback(lambda: (written if written is not None else []).extend(saved.restore()))
+        stack.callback(restore_host_states, host_states())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        grad = torch.is_grad_enabled()
+        for context in (
+            private.no_modes(),
+            autograd_restored(),
+            torch.inference_mode(False),
+            saved_tensors_hooks(Tensor.detach, lambda x: x),
+            reentrant_checkpoints_through(lambda function, *args: function(*args)),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            stack.enter_context(context)
+        stack.enter_context(torch.set_grad_enabled(grad))
+        stack.enter_context(all_eager())
+        yield
+
+
+def _set_aside(module: nn.Module, changes: Changes, weights: bool) -> None:
+    for name, table in zip(private.HOOK_TABLES, private.hook_tables(module), strict=True):
+        if any(map(belongs_to_an_engine, table.values())):
+            changes.set(module, name, {n: hook for n, hook in table.items() if not belongs_to_an_engine(hook)})
+    while inner := forward_under_engines(module):
+        changes.set(module, "forward", inner)
+    if vars(module).get("gradient_checkpointing"):
+        changes.set(module, "gradient_checkpointing", False)
+    for table in tensor_tables(module):
+        for name, x in [(name, x) for name, x in dict.items(table) if isinstance(x, Tensor)]:
+            if (shape := partitioned_shape(x)) is not None:
+                changes.set(table, name, ShapeOnly(Spec.of(x).resized(shape), x.requires_grad))
+            elif type(x) is Tensor or weights:
+                changes.set(table, name, ShapeOnly(Spec.of(x), x.requires_grad))
+
+
+class Tracer(private.TorchDispatchMode):
+    def __init__(
+        self, subject: Subject, lengths: Sequence[int], opaque: Mapping[str, str], picks: Sequence[int]
+    ) -> None:
+        super().__init__()
+        self.subject, self.lengths, self.opaque, self.picks = subject, lengths, opaque, picks
+        self.trace, self.path = Trace(), ""
+        self.alive: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self.paths: list[tuple[int, str]] = []  # the next autograd node's number, and the module
+        self.function: Any = None  # the call of torch's that is under way
+        self.watched = watched_lengths(lambda: setattr(self.trace, "looked_at_length", True))
+        self._count, self._mark, self._random = 0, object(), set[int]()
+        self._modules = {} if subject.module is None else dict(subject.module.named_modules())
+        self._budget = 2000 + 100 * len(self._modules)
+        # Inside an opaque module: its style, the first number made there, and the earlier tensors that it used.
+        self._inside: tuple[str, int, list[Seen]] | None = None
+        self._opaque_nodes: list[range] = []
+
+    def run(self) -> None:
+        subject = self.subject
+        with Changes() as changes, saved_tensors_hooks(self._pack, self._unpack), self, _Functions(self):
+            for path, module in self._modules.items():
+                changes.around_call(module, self.call, path, module)
+            try:
+                with subject.mode(self) if subject.mode else ExitStack():
+                    result = subject.run(self, self._inputs())
+                self.note("output", result)
+                self.trace.result = with_tensors(result, [ShapeOnly(Spec.of(x)) for x in tensors_in(result)])
+                self._trace_backward(tensors_in(result))
+            except Exception as error:
+                self.trace.error = error.with_traceback(None)
+
+    def _inputs(self) -> list[Tensor]:
+        tensors = []
+        for x, shard in zip(self.subject.tensors, self.subject.shards, strict=True):
+            spec = Spec.of(x)
+            tensors.append(
+                self.fresh(spec.resized(shard.shape_at(spec.shape, self.lengths) if shard else spec.shape), x)
+            )
+        return self.note("input", (), tensors, self.subject.shards)
+
+    def fresh(self, spec: Spec, *sources: Tensor) -> Tensor:
+        """A tensor that wants a gradient if a source does, and whose graph leads to those that the trace made."""
+        learned = torch.is_grad_enabled() and any(x.requires_grad for x in sources)
+        anchor = ShapeOnly(spec.resized(())._replace(dtype=torch.float32), learned)
+        return _Joined.apply(spec, anchor, *(x for x in sources if self._seen(x).number >= 0))
+
+    def note(self, op: Any, given: Any, result: Any = None, note: Any = None, kwargs: dict | None = None) -> Any:
+        """Record a step."""
+        operands: list[Seen] = []
+
+        def described(x: Any) -> Any:
+            if not isinstance(x, Tensor):
+                return x
+            operands.append(self._seen(x))
+            return operands[-1]
+
+        args, kwargs = mapped(described, given), mapped(described, kwargs or {})
+        results = [self._seen(x, new=True) for x in tensors_in(result)]
+        if self._inside is None:
+            self.trace.steps.append(Step(op, args, kwargs, operands, results, self.path, users_line(), note))
+        else:
+            self._inside[2].extend(x for x in operands if 0 <= x.number < self._inside[1])
+        return result
+
+    def _seen(self, x: Tensor, new: bool = False) -> Seen:
+        if type(x) is not ShapeOnly:
+            return Seen(-1, tuple(x.shape), x.dtype)
+        mark, number = vars(x).get("seen", (None, -1))
+        if mark is not self._mark and new and "seen" not in vars(x):
+            mark, number = vars(x)["seen"] = self._mark, self._count
+            self._count += 1
+            if self._inside is None:
+                self.alive[number] = x
+        return Seen(number if mark is self._mark else -1, x.spec.shape, x.spec.dtype)
+
+    def _pack(self, x: Tensor) -> tuple:
+        # The graph holds no tensor, so that one which is still alive afterwards was kept by the code.
+        return Spec.of(x), vars(x).get("seen", (None, -1))
+
+    def _unpack(self, packed: tuple) -> Tensor:
+        x = ShapeOnly(packed[0])
+        vars(x)["seen"] = packed[1]
+        return x
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs, self._budget = kwargs or {}, self._budget - 1
+        if self._budget < 0:
+            raise Untraceable("it runs too many operations to follow, as a loop over tokens does")
+        if op.namespace == "profiler" or op is torch.ops.prim.device.default:
+            return op(*args, **kwargs)
+        if "c10d" in op.namespace:
+            raise Communicates("it communicates between ranks itself")
+        if op in _READS:
+            return self.note(op, args, None) or self._made_up(args[0], op is _READS[0])
+        if op is aten.lift_fresh.default:
+            values = args[0].tolist() if type(args[0]) is Tensor and not args[0].is_meta else None
+            return self.note("constant", (repr(values),), ShapeOnly(Spec.of(args[0])))
+        try:
+            result, is_random = without_values(op, args, kwargs), torch.Tag.nondeterministic_seeded in op.tags
+        except (RuntimeError, NotImplementedError) as error:
+            if torch.Tag.dynamic_output_shape in op.tags or isinstance(error, NotImplementedError):
+                raise DependsOnValues(f"the shape that {op.__name__} gives depends on the values of tensors") from None
+            raise
+        self.note(op, args, result, self.function if is_random else None, kwargs)
+        made = tensors_in(result)
+        if is_random or (self._random and any(self._seen(x).number in self._random for x in tensors_in(args))):
+            self._random.update(self._seen(x).number for x in made)
+            self.trace.draws_when_gathered |= self._inside is not None and self._inside[0] == "gather"
+            self.trace.draws_when_trusted |= self._inside is not None and self._inside[0] != "gather"
+        if not (op.is_view or schema(op).is_mutable or op is aten._unsafe_view.default):
+            size = sum(x.spec.dtype.itemsize * torch.Size(x.spec.shape).numel() for x in made)  # type: ignore[attr-defined]
+            self.trace.bytes_made[self.path] = self.trace.bytes_made.get(self.path, 0) + size
+        return result
+
+    def _made_up(self, x: Tensor, is_number: bool) -> Any:
+        options: Sequence[Any] = (False, True)
+        if is_number and x.dtype != torch.bool:
+            options = (1, 0) if self._seen(x).number in self._random else (1, 0, 1 << 20, -(1 << 20))
+            options = [float(n) if x.dtype.is_floating_point else n for n in options]
+        if self._inside is not None:
+            return options[0]
+        self.trace.options.append(len(options))
+        asked = len(self.trace.options)
+        return options[self.picks[asked - 1] if asked <= len(self.picks) else 0]
+
+    def call(self, path: str, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        outer, style = self.path, self.opaque.get(path)
+        self.path = self.trace.failed_in = path
+        if style is not None and self._inside is None:
+            result = self._call_opaque(style, outer, module, call, (args, kwargs))
+        else:
+            if any(private.hook_tables(module)[2:]):
+                self.note("gradient hook", ())
+            result = call(*args, **kwargs)
+        self.path = self.trace.failed_in = outer
+        return result
+
+    def _call_opaque(self, style: str, outer: str, module: nn.Module, call: Callable[..., Any], given: Any) -> Any:
+        path, sources, first_node = self.path, tensors_in(given), private.next_node_number()
+        smuggled: list[Seen] = []
+        self._inside = style, self._count, smuggled
+        try:
+            copies = self.note("copies", (), [self.fresh(Spec.of(x), x) for x in sources])
+            args, kwargs = with_tensors(given, copies)
+            try:
+                result = _like_the_input(module, copies[0]) if style == "skip" else call(*args, **kwargs)
+            except Exception as error:
+                if not copies or not (style == "shard" or isinstance(error, DependsOnValues)):
+                    raise
+                result = _like_the_input(module, copies[0])
+                self.trace.draws_when_gathered |= style == "gather"
+                self.trace.draws_when_trusted |= style != "gather"
+        finally:
+            self._inside = None
+        self._opaque_nodes.append(range(first_node, private.next_node_number()))
+        made = tensors_in(result)
+        result = with_tensors(result, [self.fresh(Spec.of(x), x, *sources) for x in made])
+        changed = any(private.version_of(x) for x in copies)
+        self.path = outer
+        plain = [x for x in leaves(result) if not isinstance(x, Tensor)]
+        return self.note(style, (given, plain), result, (path, smuggled, changed))
+
+    def _trace_backward(self, outputs: list[Tensor]) -> None:
+        """An autograd.Function may do anything to its gradients. Those of torch's own operators follow from them."""
+        for node in sorted(nodes_behind(outputs), key=private.node_number):
+            kind = function_behind(node)
+            is_opaque = any(private.node_number(node) in nodes for nodes in self._opaque_nodes)
+            if kind is None or is_opaque or kind.__module__.startswith(("torch.", "seqpar.", "deepspeed.")):
+                continue
+            self.path = self.trace.failed_in = self._made_in(private.node_number(node))
+            like = Spec.of(outputs[0])
+            specs = [like.resized(shape)._replace(dtype=dtype) for shape, dtype in private.gradient_specs(node)]
+            with torch.no_grad():
+                node.apply(*self.note("gradients", (), [ShapeOnly(spec) for spec in specs]))  # type: ignore[attr-defined]
+
+    def _made_in(self, node: int) -> str:
+        return next((path for number, path in self.paths if number > node), "")
+
+    # What follows stands in for calls that would send or tile.
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, options: Any, tokens: int = 2, by_key: Tensor | None = None
+    ) -> Tensor:
+        """`tokens` is their dim. `by_key` is a mask that may be cut along its last dim."""
+        self.trace.attends.add(self.path)
+        self.trace.attends_in_checkpoint |= is_checkpoints(private.saved_tensor_hooks())
+        sources = [x for x in (q, k, v, by_key, *tensors_in(options)) if x is not None]
+        shape = *Spec.of(q).shape[:-1], Spec.of(v).shape[-1]
+        out = self.fresh(Spec.of(q).resized(shape), *sources)
+        return self.note("attention", (q, k, v, by_key, options), out, tokens)
+
+    def seqpar_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, layout: Any = None, *, joint: Any = None, **options: Any
+    ) -> Any:
+        self._refuse_when_gathered()
+        out = self.attend(q, k, v, {name: x for name, x in options.items() if isinstance(x, (Tensor, *PLAIN))})
+        if joint is None:
+            return out
+        return out, self.attend(joint.q, joint.k, joint.v, "joint")
+
+    def seqpar_function(
+        self, module: Any, q: Tensor, k: Tensor, v: Tensor, layout: Any = None, **kwargs: Any
+    ) -> Tensor:
+        self._refuse_when_gathered()
+        kwargs.pop("kv_layout", None)
+        return self.attend(q, k, v, kwargs, module.dims.index("S"))
+
+    def seqpar_tiled(
+        self, module: nn.Module, tokens: Any, dim: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        return forward(*args, **kwargs)
+
+    def seqpar_positions(self, layout: Layout) -> Tensor:
+        self._refuse_when_gathered()
+        spec = Spec((int.__index__(layout.local_len),), (1,), torch.int64, layout.mesh.device)
+        return self.note("cut", (), ShapeOnly(spec), 0)
+
+    def seqpar_shard(self, layout: Layout, x: Tensor, dim: int) -> Tensor:
+        return self._resized("cut", x, dim, layout.seq_len, layout.local_len)
+
+    def seqpar_gather(self, layout: Layout, x: Tensor, dim: int) -> Tensor:
+        return self._resized("join", x, dim, layout.local_len, layout.seq_len)
+
+    def _resized(self, op: str, x: Tensor, dim: int, before: int, after: int) -> Tensor:
+        self._refuse_when_gathered()
+        spec = Spec.of(x)
+        if spec.shape[dim] != int.__index__(before):
+            raise Untraceable(f"it passes its layout a tensor whose dim {dim} is not the tokens")
+        shape = Shard(dim % x.ndim).shape_at(spec.shape, [int.__index__(after)])
+        return self.note(op, (x,), self.fresh(spec.resized(shape), x), dim % x.ndim)
+
+    def _refuse_when_gathered(self) -> None:
+        if self._inside is not None and self._inside[0] == "gather":
+            raise Communicates("it calls seqpar itself, so it cannot be gathered")
+
+
+class _Functions(TorchFunctionMode):
+    """Sees what is no operator: sizes that are read, hooks on gradients, and memory that is asked for."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self.tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        tracer, kwargs = self.tracer, kwargs or {}
+        tracer.paths.append((private.next_node_number(), tracer.path))
+        if any(hasattr(kind, "whole") for kind in types):
+            raise Untraceable("it reads tokens that are not among its arguments")
+        if func in (Tensor.data_ptr, Tensor.data.__set__, Tensor.backward, torch.autograd.grad):  # type: ignore[attr-defined]
+            raise Untraceable("it runs code of its own on a tensor's memory or gradient")
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
+            raise DependsOnValues(f"it reads the values of a tensor, with {func.__name__}")
+        if func is Tensor.register_hook:
+            if not belongs_to_an_engine(args[1]):
+                tracer.note("gradient hook", ())
+            return torch.utils.hooks.RemovableHandle(OrderedDict())
+        tracer.function = signature_of(func, args, kwargs)
+        result = func(*args, **kwargs)
+        if HUGE in tracer.lengths and func in _SIZE_QUERIES and _is_asked_by_the_model():
+            tracer.trace.looked_at_length |= func is Tensor.__len__ and tracer.watched(result) is not result
+            return torch.Size(map(tracer.watched, result)) if isinstance(result, torch.Size) else tracer.watched(result)
+        return result
+
+
+class _Joined(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, spec: Spec, *sources: Tensor) -> Tensor:
+        return ShapeOnly(spec)
+
+
+def signature_of(func: Any, args: tuple, kwargs: dict) -> tuple:
+    """Tells a call of torch's from others of the same function that draw more or fewer random numbers."""
+    sizes = [Spec.of(x).shape if isinstance(x, Tensor) else x for x in leaves((args, kwargs))]
+    return func, *(int.__index__(x) if isinstance(x, int) else x for x in sizes if isinstance(x, int | tuple))
+
+
+def _like_the_input(module: nn.Module, x: Tensor) -> Tensor:
+    spec = Spec.of(x)
+    return ShapeOnly(spec.resized((*spec.shape[:-1], getattr(module, "out_features", spec.shape[-1]))), x.requires_grad)
+
+
+def users_line() -> str:
+    frame: Any = sys._getframe(2)
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        if frame.f_code is Tracer.run.__code__:
+            return ""
+        frame = frame.f_back
+    return "" if frame is None else f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def _is_asked_by_the_model() -> bool:
+    """Libraries read sizes to check or to cache them, and what they then do shows as operators."""
+    frame: Any = sys._getframe(2)
+    while frame.f_code.co_name in ("__torch_function__", "handle_torch_function", "__len__"):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "seqpar", "einops")

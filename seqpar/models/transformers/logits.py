@@ -1,0 +1,242 @@
+"""Logits that wait to see what the loss does with them.
+
+If all that reaches them is a cross entropy, after any scaling, casting, shifting and flattening, it is computed on this
+rank's tokens, a tile at a time. Any other use makes them real. So the model's own loss runs, whatever it is.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.utils import ModelOutput
+
+from seqpar._compat.tracing import in_function_forward
+from seqpar.errors import SeqparError
+from seqpar.layout import Layout
+from seqpar.memory.tiles import IGNORED, TokenLoss
+from seqpar.models.arguments import mapped, tensors_in
+from seqpar.models.shapes import ShapeOnly, Spec, result_like
+from seqpar.models.transformers.sharded import NeedsWholeTensors, Sharded, made_whole, size_query
+
+_CROSS_ENTROPY = inspect.signature(F.cross_entropy)
+_CASTS = {Tensor.float, Tensor.double, Tensor.bfloat16, Tensor.half, Tensor.to}
+RESHAPES = {Tensor.view, Tensor.reshape, Tensor.flatten, torch.reshape, torch.flatten}
+_MOVES = {Tensor.transpose, Tensor.permute, Tensor.movedim, torch.transpose, torch.permute, Tensor.mT.__get__}  # type: ignore[attr-defined]
+_FACTS = {getattr(Tensor, name).__get__ for name in ("dtype", "device", "ndim", "is_cuda", "requires_grad")}  # type: ignore[attr-defined]
+_FACTS |= {Tensor.dim, Tensor.is_floating_point}
+Apply = Callable[[Tensor], Tensor]
+
+
+@dataclass
+class LogProbsOutput(ModelOutput):
+    """log_probs[b, t] is the log-probability of labels[b, t], and 0 where that label does not count."""
+
+    loss: Tensor | None = None
+    log_probs: Tensor | None = None
+
+
+class Scored(NamedTuple):
+    """A cross entropy that was computed on shards. Both are [B, S], by the place of the logits."""
+
+    targets: Tensor
+    losses: Tensor | None  # None unless they are plain negative log-probabilities
+
+
+class Judge(Protocol):
+    scored: list[Scored]
+
+    def is_per_token(self, func: Any, args: tuple, kwargs: dict, layout: Layout) -> Spec | None: ...
+
+
+@dataclass
+class Head:
+    """Where logits come from: `compute` gives them, and `losses` this rank's [B, S_local] without keeping them."""
+
+    rows: int
+    layout: Layout
+    judge: Judge
+    compute: Callable[[], Tensor]
+    losses: Callable[[TokenLoss, Tensor], Tensor]
+    was_computed: bool = False
+
+
+class Logits(Tensor):
+    comes_first = True  # before Sharded, in an operation on both
+    head: Head
+    like: Tensor  # with no values
+    # For each element, the token that it belongs to in the flattened batch. The dim of the classes has stride 0.
+    places: Tensor
+    finish: tuple[Apply, ...]  # what has been done to each token's logits
+    is_moved: bool
+    _make: Callable[[], Tensor]
+    _real: Tensor | None = None
+
+    @classmethod
+    def of(cls, head: Head, spec: Spec) -> "Logits":
+        rows, length, _ = spec.shape
+        places = torch.arange(rows * length, device=spec.device).view(rows, length, 1).expand(spec.shape)
+        return cls._new(head, spec, places, (), False, head.compute)
+
+    @classmethod
+    def _new(cls, head: Head, spec: Spec, places: Tensor, finish: tuple, is_moved: bool, make: Callable) -> "Logits":
+        x = places.new_empty(0).as_subclass(cls)
+        like = ShapeOnly(spec.resized(places.shape), torch.is_grad_enabled())
+        vars(x).update(head=head, like=like, places=places, finish=finish, is_moved=is_moved, _make=make)
+        return x
+
+    def computed(self) -> Tensor:
+        if self._real is None:
+            with torch.set_grad_enabled(self.like.requires_grad):
+                self.head.was_computed, self._real = True, self._make()
+        return self._real
+
+    def whole(self) -> Tensor:
+        return made_whole(self.computed())
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"logits {list(self.like.shape)} that are not yet computed"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        found = [x for x in tensors_in((args, kwargs)) if isinstance(x, cls)]
+        if (
+            args
+            and args[0] is found[0]
+            and (func in _FACTS or size_query(func, found[0].like.shape, args, kwargs) is not None)
+        ):
+            return func(found[0].like, *args[1:], **kwargs)
+        if in_function_forward():
+            raise NeedsWholeTensors("it passes logits to an autograd.Function")
+        if (
+            len(found) == 1
+            and not found[0].head.was_computed
+            and (result := found[0].deferred(func, args, kwargs)) is not None
+        ):
+            return result
+        args, kwargs = mapped(lambda x: x.computed() if isinstance(x, cls) else x, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def deferred(self, func: Any, args: tuple, kwargs: dict) -> Tensor | None:
+        """The result, if it can be had without the logits."""
+
+        def apply(x: Tensor) -> Tensor:
+            given, named = mapped(lambda each: x if each is self else each, (args, kwargs))
+            return func(*given, **named)
+
+        def derived(spec: Spec, places: Tensor, *step: Apply) -> Tensor:
+            is_moved = self.is_moved or places is not self.places
+            return self._new(self.head, spec, places, (*self.finish, *step), is_moved, lambda: apply(self.computed()))
+
+        others = [x for x in tensors_in((args, kwargs)) if x is not self]
+        if func is F.cross_entropy:
+            return self._cross_entropy(**_CROSS_ENTROPY.bind(*args, **kwargs).arguments)
+        if (
+            any(isinstance(x, Sharded) or x.requires_grad for x in others)
+            or torch.is_grad_enabled() != self.like.requires_grad
+        ):
+            return None
+        spec = Spec.of(self.like)
+        if func is Tensor.contiguous:
+            return derived(spec, self.places)
+        if func in _CASTS:
+            return derived(result_like(apply, self.like), self.places, apply)
+        if (places := self._moved(func, apply, args)) is not None:
+            return derived(
+                spec, self.places if places.shape == self.places.shape and func is Tensor.__getitem__ else places
+            )
+        if self.is_moved:
+            return None
+        given, named = mapped(lambda each: self.like if each is self else each, (args, kwargs))
+        after = self.head.judge.is_per_token(func, given, named, self.head.layout)
+        return derived(after, self.places, apply) if after is not None and after.shape == spec.shape else None
+
+    def _moved(self, func: Any, apply: Apply, args: tuple) -> Tensor | None:
+        """The places after an operation that only rearranges tokens, or leaves some out."""
+        width, is_last = self._width(), self.places.stride(-1) == 0
+        if func in RESHAPES and is_last:
+            try:
+                shape = result_like(apply, self.like).shape
+            except RuntimeError:
+                return None
+            return self.places[..., :1].reshape(*shape[:-1], 1).expand(shape) if shape[-1:] == (width,) else None
+        index = args[1] if func is Tensor.__getitem__ and args[0] is self else None
+        if isinstance(index, Tensor) and index.dtype == torch.bool and is_last and index.ndim < self.places.ndim:
+            return (picked := self.places[..., :1][index]).expand(*picked.shape[:-1], width)
+        parts = index if isinstance(index, tuple) else (index,)
+        if func in _MOVES or (index is not None and all(isinstance(x, slice | int) or x is ... for x in parts)):
+            places = apply(self.places)
+            return places if (0, width) in zip(places.stride(), places.shape, strict=True) else None
+        return None
+
+    def _width(self) -> int:
+        return next((size for size, step in zip(self.places.shape, self.places.stride(), strict=True) if step == 0), 0)
+
+    def _cross_entropy(
+        self,
+        input: Tensor,
+        target: Tensor,
+        weight: Tensor | None = None,
+        ignore_index: int = IGNORED,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        **legacy: Any,
+    ) -> Tensor | None:
+        is_usual = input is self and not target.is_floating_point() and all(x is None for x in legacy.values())
+        if (
+            not is_usual
+            or self.places.ndim < 2
+            or self.places.stride(1) != 0
+            or (weight is not None and weight.requires_grad)
+        ):
+            return None
+        layout, target, at, width = self.head.layout, made_whole(target), self.places.select(1, 0), self._width()
+        # On the whole batch: a fault in one rank's part would stop that rank alone.
+        counts = target != ignore_index
+        if (
+            target.shape != at.shape
+            or target.dtype != torch.int64
+            or (counts & ((target < 0) | (target >= width))).any()
+        ):
+            raise SeqparError(
+                f"labels has shape {list(target.shape)} and {target.dtype} values from {target.min()} to "
+                f"{target.max()} where the loss reads it. Pass the whole batch's {at.numel()} int64 labels, each "
+                f"below {width} or {ignore_index}."
+            )
+        rows = self.head.rows
+        targets = target.new_full((rows * layout.seq_len,), ignore_index).index_put_((at,), target).view(rows, -1)
+
+        def loss(logits: Tensor, targets: Tensor) -> Tensor:
+            for step in self.finish:
+                logits = step(logits)
+            options = {"ignore_index": ignore_index, "reduction": "none", "label_smoothing": label_smoothing}
+            return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), weight, **options).view_as(targets)  # type: ignore[arg-type]
+
+        losses = layout.gather(self.head.losses(loss, layout.shard(targets, 1)), 1)
+        self.head.judge.scored.append(Scored(targets, losses if weight is None and not label_smoothing else None))
+        picked = losses.flatten().index_select(0, at.flatten()).view(at.shape)
+        if reduction == "none":
+            return picked
+        total = picked.sum(dtype=torch.promote_types(picked.dtype, torch.float32))
+        count = counts.sum() if weight is None else (weight[target * counts] * counts).sum()
+        # With no target the sum is 0, and so are the loss and its gradients.
+        return (total if reduction == "sum" else total / count.masked_fill(count == 0, 1)).to(picked.dtype)
+
+
+def computed(x: Any) -> Any:
+    return computed(x.computed()) if isinstance(x, Logits) else x
+
+
+def log_probs(scored: list[Scored], kwargs: dict[str, Any]) -> Tensor:
+    """For each label. A causal model scores it at the place before its own."""
+    if len(scored) != 1 or scored[0].losses is None:
+        raise SeqparError(
+            "return_log_probs needs labels, and a model whose loss is one plain cross entropy over all tokens."
+        )
+    targets, losses = scored[0].targets, scored[0].losses
+    is_shifted = kwargs.get("shift_labels") is not None or not torch.equal(targets, kwargs["labels"].to(targets.device))
+    return -(F.pad(losses[:, :-1], (1, 0)) if is_shifted else losses).float()

@@ -1,0 +1,155 @@
+"""The mask that a model asks transformers for, read as a layout and options instead of being built."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function, sdpa_mask
+
+from seqpar.errors import SeqparError
+from seqpar.layout import Layout, in_order_of
+from seqpar.parallel.options import Options
+
+Attend = Callable[[Tensor, Tensor, Tensor, Layout, Options], Tensor]
+
+
+class LayerMask:
+    """Takes the mask's place among a layer's arguments, so it also reaches attention when a checkpoint recomputes.
+
+    `attend` knows whether the layer holds a shard. `stock` builds what the model would have had without seqpar. This is
+    no dataclass, because FSDP2 rebuilds those.
+    """
+
+    def __init__(self, layout: Layout, options: Options, stock: Callable[[], Any], attend: Attend) -> None:
+        self.layout, self.options, self.stock, self.attend = layout, options, stock, attend
+
+    def with_attention(self, attend: Attend) -> "LayerMask":
+        return LayerMask(self.layout, self.options, self.stock, attend)
+
+    def __repr__(self) -> str:
+        return "seqpar's LayerMask, which only an attention function can read"
+
+
+class _Reading(NamedTuple):
+    options: Options
+    starts: Tensor | None  # bool [B, S] on the host, true where a document begins
+
+
+def describe(
+    arguments: dict[str, Any], implementation: str, cut: Layout, how: Options, starts: Tensor | None, attend: Attend
+) -> LayerMask:
+    """From the arguments of a mask function. `starts` are documents that the caller named in cu_seq_lens."""
+    function, nothing = arguments.get("mask_function", causal_mask_function), _Reading(how, starts)
+    found = _with(nothing, function, cut.seq_len) or _Reading(replace(how, rule=partial(_evaluate, arguments)), starts)
+    layout = in_order_of(
+        cut, documents_of(found.starts, arguments["batch_size"]), _padding_of(arguments.get("attention_mask"))
+    )
+
+    @cache
+    def stock() -> Any:
+        own = _with(_Reading(how, None), function, cut.seq_len)
+        if (
+            starts is not None
+            and starts[:, 1:].any()
+            and "flash" not in implementation
+            and (own is None or own.starts is None)
+        ):
+            raise SeqparError(
+                "A layer or an attention function of this model needs transformers' own mask, which knows nothing of "
+                "cu_seq_lens_q. Mark the documents with position_ids, and pass no attention_mask."
+            )
+        return stock_mask(implementation, arguments)
+
+    return LayerMask(layout, found.options, stock, attend)
+
+
+def stock_mask(implementation: str, arguments: dict[str, Any]) -> Any:
+    function = ALL_MASK_ATTENTION_FUNCTIONS.get(implementation)
+    return function and function(**arguments)
+
+
+def _evaluate(arguments: dict[str, Any], q: range, k: range) -> Tensor:
+    """One tile of a mask that no description fits."""
+    tile = {"q_length": len(q), "kv_length": len(k), "q_offset": q.start, "kv_offset": k.start, "attention_mask": None}
+    built: dict[str, Any] = arguments | tile | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    return cast(Tensor, sdpa_mask(**built))
+
+
+def documents_of(starts: Tensor | None, batch: int) -> list[list[int]] | None:
+    if starts is None:
+        return None
+    end = torch.tensor([starts.shape[1]])
+    return [row.nonzero().flatten().diff(append=end).tolist() for row in starts.expand(batch, -1)]
+
+
+def starts_of(ids: Tensor, step: int = 0) -> Tensor | None:
+    """Where `ids` [B, S] does not go up by `step`, which begins a document; None if every row is one document."""
+    starts = torch.nn.functional.pad(ids.cpu().diff(dim=1) != step, (1, 0), value=True)
+    return starts if starts[:, 1:].any() else None
+
+
+def _padding_of(attention_mask: Tensor | None) -> Tensor | None:
+    padding = None if attention_mask is None else attention_mask.cpu() != 0
+    return None if padding is None or padding.all() else padding
+
+
+def _name(function: Callable) -> str | None:
+    ours = getattr(function, "__module__", None) == "transformers.masking_utils"
+    return function.__qualname__.split(".")[0] if ours else None
+
+
+def _with(known: _Reading, function: Callable, positions: Tensor | int) -> _Reading | None:
+    """`known`, and what a function composed in transformers.masking_utils hides; None if a part is not known here.
+
+    `positions` are those that `function` is evaluated at, or their number if they count from 0.
+    """
+
+    def documents(starts: Tensor | None) -> _Reading:
+        return (
+            known
+            if starts is None
+            else known._replace(starts=starts if known.starts is None else known.starts | starts)
+        )
+
+    def window(size: int) -> _Reading:
+        return known._replace(options=replace(known.options, window=min(size, known.options.window or size)))
+
+    name = _name(function)
+    match name, inspect.getclosurevars(function).nonlocals if name else {}:
+        case "and_masks", {"mask_functions": parts}:
+            found: _Reading | None = known
+            # A one-sided window is a band only once the mask is known to be causal.
+            for part in sorted(parts, key=lambda p: _name(p) == "sliding_window_overlay"):
+                found = found and _with(found, part, positions)
+            return found
+        case "or_masks", {"mask_functions": parts}:
+            parts = [part for part in parts if not _opens_nothing(part)]
+            return _with(known, parts[0], positions) if len(parts) == 1 else None
+        case "remap_positions_for_packed_sequence", {"mask_function": inner, "position_ids": ids}:
+            return _with(documents(starts_of(ids, step=1)), inner, ids.cpu())
+        case "packed_sequence_mask_function", {"packed_sequence_mask": ids} if (ids.diff(dim=1) >= 0).all():
+            return documents(starts_of(ids))
+        case "chunked_overlay", {"chunk_size": size, "left_padding": left}:
+            positions = torch.arange(positions) if isinstance(positions, int) else positions
+            return documents(starts_of((positions - left.cpu()[:, None]) // size))
+        case "causal_mask_function", _:
+            return known._replace(options=replace(known.options, causal=True))
+        case "bidirectional_mask_function", _:
+            return known
+        case "sliding_window_overlay", {"sliding_window": size} if known.options.causal:
+            return window(size)
+        case "sliding_window_bidirectional_overlay", {"sliding_window": size}:
+            return window(size + 1)
+    return None
+
+
+def _opens_nothing(function: Callable) -> bool:
+    """Whether this is the overlay for image tokens, in a batch with no image."""
+    if _name(function) != "blockwise_overlay":
+        return False
+    ids = inspect.getclosurevars(function).nonlocals.get("block_sequence_ids")
+    return ids is not None and bool((ids < 0).all())
