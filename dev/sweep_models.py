@@ -9,6 +9,7 @@ import re
 import sys
 import warnings
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -16,10 +17,14 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 import seqpar
+from seqpar.memory.settings import LEAN, Settings
+from seqpar.models.transformers.samples import ordinary_tokens
 from seqpar.tools.check.shrink import shrink
 
 MAX_PARAMETERS = 60_000_000
 LENGTH = 24
+# Each has its save_memory and its ring, and runs in training mode.
+MODES = {"training": (False, 1), "save_memory": (replace(LEAN, tile_loss=8, tile_layers=8), 1), "ring": (False, 2)}
 
 
 def build(model_type: str, class_name: str, causal: bool) -> torch.nn.Module:
@@ -60,21 +65,42 @@ def brief(text: object) -> str:
     return re.sub(r"([|<>*_`\[\]])", r"\\\1", line[:150])
 
 
-def judge(model_type: str, class_name: str, causal: bool) -> tuple[str, str]:
+def judge(model_type: str, class_name: str, causal: bool) -> tuple[str, ...]:
+    """The result, those of MODES, and a note."""
     try:
         model = build(model_type, class_name, causal)
     except Exception as error:
-        return "could not be built", f"{type(error).__name__} with no seqpar involved"
-    with warnings.catch_warnings(record=True, action="always", category=seqpar.SeqparWarning) as caught:
-        try:
-            report = seqpar.check(model, seq_len=LENGTH)
-        except Exception as error:
-            return "fails", brief(f"{type(error).__name__}: {error}")
+        return "could not be built", *[""] * len(MODES), f"{type(error).__name__} with no seqpar involved"
+    result, note = checked(model, False, 1, None)
+    if result != "exact":
+        return result, *[""] * len(MODES), note
+    ids, mask = ordinary_tokens(model.config, (2, LENGTH)), torch.arange(LENGTH) < torch.tensor([[LENGTH], [15]])
+    batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
+    others = {name: checked(model.train(), *settings, batch) for name, settings in MODES.items()}
+    notes = [note, *(f"{name}: {said}" for name, (found, said) in others.items() if found != "exact")]
+    return result, *(found for found, _ in others.values()), "; ".join(filter(None, notes))
+
+
+def checked(stock: torch.nn.Module, memory: bool | Settings, ring: int, batch: dict | None) -> tuple[str, str]:
+    mesh = seqpar.get_mesh().arranged(ring)
+    try:
+        model = seqpar.parallelize(copy.deepcopy(stock), memory, mesh=mesh)
+        report = seqpar.check(model, batch, seq_len=LENGTH, mesh=mesh)
+    except seqpar.SeqparError as error:
+        return "refused", brief(error)
+    except Exception as error:
+        return "fails", brief(f"{type(error).__name__}: {error}")
     for verdict, result in (("differs", "WRONG"), ("refused", "refused")):
         for row in report.rows:
             if row.verdict == verdict:
-                return result, ("" if row.batch == "any" else f"{row.batch} batch: ") + brief(row.detail)
-    return "exact", "some layers run gathered" if any("save no memory" in str(w.message) for w in caught) else ""
+                return result, f"{row.batch} batch: {brief(row.detail)}"
+    if batch is not None:
+        return "exact", ""
+    model(input_ids=ordinary_tokens(model.config, (2, LENGTH)))
+    plan = seqpar.explain(model, quiet=True)
+    gathered = [name for name, entry in plan.items() if entry.style == "gather" and re.search(r"\.\d+(\.|$)", name)]
+    parts = sorted({re.sub(r".*\.\d+(\.|$)", "", name) or "whole layers" for name in gathered})
+    return "exact", f"gathered: {brief(', '.join(parts))} ({plan.whole_share:.0%} of the activations)" * bool(parts)
 
 
 def main() -> int:
@@ -97,7 +123,7 @@ def main() -> int:
         print(summary)
         if args.output:
             args.output.write_text(page(rows, summary, mesh.sp_size))
-    return int(bool(counts["WRONG"] or counts["fails"]))
+    return int(any(result in ("WRONG", "fails") for row in rows for result in row[2:-1]))
 
 
 def page(rows: list[tuple[str, ...]], summary: str, ranks: int) -> str:
@@ -107,17 +133,19 @@ Every causal and masked language model in transformers {transformers.__version__
 
 Each is built from its default config, shrunk, with random weights, and put through `seqpar.check` on {ranks} CPU ranks
 in float32 with {LENGTH} tokens. "Exact" means that the loss and every gradient are within 1e-3 relative on plain,
-odd-length, padded and (where the model takes `position_ids`) packed batches. "Could not be built" means that the
-shrunken model does not train on one process either; it says nothing about the real one. To write this page again:
+odd-length, padded and (where the model takes `position_ids`) packed batches, in evaluation mode. The next three
+columns are a padded batch in training mode: as it is, with `save_memory` in tiles of 8 tokens, and on a ring of 2.
+"Could not be built" means that the shrunken model does not train on one process either; it says nothing about the real
+one. To write this page again:
 
 ```sh
 torchrun --standalone --nproc-per-node {ranks} dev/sweep_models.py --output docs/architectures.md
 ```
 
-| Model type | Class | Result | Note |
-|---|---|---|---|
+| Model type | Class | Result | Training | `save_memory` | Ring | Note |
+|---|---|---|---|---|---|---|
 """
-    return head + "".join(f"| `{kind}` | `{name}` | {result} | {note} |\n" for kind, name, result, note in sorted(rows))
+    return head + "".join(f"| `{kind}` | `{name}` | {' | '.join(rest)} |\n" for kind, name, *rest in sorted(rows))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 
 # Where a config keeps the name of its attention function. The public setter would also switch sub-models.
@@ -28,6 +29,13 @@ def attention_name(config: Any) -> str:
 def has_fused_attention(model: type) -> bool:
     """Whether the class declares that the arguments of its attention call say all that a kernel needs."""
     return any(getattr(model, f"_supports_{kind}", False) for kind in ("sdpa", "flash_attn", "flex_attn"))
+
+
+def checkpoint_in_forward(layer: nn.Module) -> Callable[..., Any] | None:
+    """The checkpoint that the layer's forward would now take. In transformers 5.17, its `__call__` takes it."""
+    is_on = vars(layer).get("gradient_checkpointing") and layer.training and torch.is_grad_enabled()
+    is_in_forward = type(layer).forward.__code__.co_name == "forward_with_checkpointing"
+    return vars(layer)["_gradient_checkpointing_func"] if is_on and is_in_forward else None
 
 
 def recordable_outputs(model: nn.Module) -> set[str]:

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from seqpar._compat.tracing import schema
 from seqpar.models.arguments import PLAIN, Shard, Shards, leaves
 from seqpar.models.rules import RESHAPES, Operation, name_of, reshaped, rule_for
-from seqpar.models.trace import DependsOnValues, Seen, Step, Trace
+from seqpar.models.trace import NoResult, Seen, Step, Trace
 
 _SIZES = {"size", "shape", "stride", "repeats"}
 # These make a tensor of a given size that is the same for every token, or random.
@@ -68,7 +68,7 @@ def follow(long: Trace, short: Trace, lengths: Sequence[tuple[int, int]], keeps_
         said = str(error).strip().partition("\n")[0][:200]
         return Fault(
             failed.failed_in,
-            "unknown" if isinstance(error, DependsOnValues) else "dims",
+            "unknown" if isinstance(error, NoResult) else "dims",
             said
             if type(error).__module__.startswith("seqpar.models")
             else f"it cannot be traced ({type(error).__name__}: {said})",

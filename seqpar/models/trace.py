@@ -96,8 +96,8 @@ class Untraceable(Exception):
     """The code does something that a trace cannot follow."""
 
 
-class DependsOnValues(Untraceable):
-    pass
+class NoResult(Untraceable):
+    """A trace cannot get to the end of the module, which is no sign that its token dims were guessed wrongly."""
 
 
 class Communicates(Untraceable):
@@ -269,8 +269,8 @@ class Tracer(private.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs, self._budget = kwargs or {}, self._budget - 1
-        if self._budget < 0:
-            raise Untraceable("it runs too many operations to follow, as a loop over tokens does")
+        if self._budget < _pieces(op, args):
+            raise NoResult("it runs too many operations to follow, as a loop over tokens does")
         if op.namespace == "profiler" or op is torch.ops.prim.device.default:
             return op(*args, **kwargs)
         if "c10d" in op.namespace:
@@ -284,7 +284,7 @@ class Tracer(private.TorchDispatchMode):
             result, is_random = without_values(op, args, kwargs), torch.Tag.nondeterministic_seeded in op.tags
         except (RuntimeError, NotImplementedError) as error:
             if torch.Tag.dynamic_output_shape in op.tags or isinstance(error, NotImplementedError):
-                raise DependsOnValues(f"the shape that {op.__name__} gives depends on the values of tensors") from None
+                raise NoResult(f"the shape that {op.__name__} gives depends on the values of tensors") from None
             raise
         self.note(op, args, result, self.function if is_random else None, kwargs)
         made = tensors_in(result)
@@ -323,20 +323,20 @@ class Tracer(private.TorchDispatchMode):
     def _call_opaque(self, style: str, outer: str, module: nn.Module, call: Callable[..., Any], given: Any) -> Any:
         path, sources, first_node = self.path, tensors_in(given), private.next_node_number()
         smuggled: list[Seen] = []
-        self._inside = style, self._count, smuggled
+        self._inside, budget = (style, self._count, smuggled), self._budget
         try:
             copies = self.note("copies", (), [self.fresh(Spec.of(x), x) for x in sources])
             args, kwargs = with_tensors(given, copies)
             try:
                 result = _like_the_input(module, copies[0]) if style == "skip" else call(*args, **kwargs)
             except Exception as error:
-                if not copies or not (style == "shard" or isinstance(error, DependsOnValues)):
+                if not copies or not (style == "shard" or isinstance(error, NoResult)):
                     raise
                 result = _like_the_input(module, copies[0])
                 self.trace.draws_when_gathered |= style == "gather"
                 self.trace.draws_when_trusted |= style != "gather"
         finally:
-            self._inside = None
+            self._inside, self._budget = None, budget
         self._opaque_nodes.append(range(first_node, private.next_node_number()))
         made = tensors_in(result)
         result = with_tensors(result, [self.fresh(Spec.of(x), x, *sources) for x in made])
@@ -434,7 +434,7 @@ class _Functions(TorchFunctionMode):
         if func in (Tensor.data_ptr, Tensor.data.__set__, Tensor.backward, torch.autograd.grad):  # type: ignore[attr-defined]
             raise Untraceable("it runs code of its own on a tensor's memory or gradient")
         if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
-            raise DependsOnValues(f"it reads the values of a tensor, with {func.__name__}")
+            raise NoResult(f"it reads the values of a tensor, with {func.__name__}")
         if func is Tensor.register_hook:
             if not belongs_to_an_engine(args[1]):
                 tracer.note("gradient hook", ())
@@ -457,6 +457,15 @@ def signature_of(func: Any, args: tuple, kwargs: dict) -> tuple:
     """Tells a call of torch's from others of the same function that draw more or fewer random numbers."""
     sizes = [Spec.of(x).shape if isinstance(x, Tensor) else x for x in leaves((args, kwargs))]
     return func, *(int.__index__(x) if isinstance(x, int) else x for x in sizes if isinstance(x, int | tuple))
+
+
+def _pieces(op: Any, args: tuple) -> int:
+    """How many tensors an operator makes of one, where that may be one for each token."""
+    if op is aten.unbind.int:
+        return args[0].shape[args[1] if len(args) > 1 else 0]
+    if op in (aten.split.Tensor, aten.unsafe_split.Tensor):
+        return args[0].shape[args[2] if len(args) > 2 else 0] // max(args[1], 1)
+    return 0
 
 
 def _like_the_input(module: nn.Module, x: Tensor) -> Tensor:

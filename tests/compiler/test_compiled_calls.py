@@ -21,6 +21,8 @@ from tests.pool import Ranks
 
 
 class Block(nn.Module):
+    route = "auto"
+
     def __init__(self, kind):
         super().__init__()
         self.kind, self.qkv, self.sinks = kind, nn.Linear(4, 20), nn.Parameter(torch.randn(3))
@@ -31,7 +33,7 @@ class Block(nn.Module):
             x = x + layout.positions[:, None] / 7
         q, k, v = self.qkv(x).unflatten(-1, (5, 4)).transpose(1, 2).split([3, 1, 1], 1)
         if self.kind == "attention":
-            y = seqpar.attention(q, k, v, layout, causal=True, sinks=self.sinks)
+            y = seqpar.attention(q, k, v, layout, causal=True, sinks=self.sinks, route=self.route)
         elif self.kind == "module":
             y = self.ulysses(q, k, v, layout, is_causal=True, enable_gqa=True)
         elif self.kind == "all_to_all":
@@ -156,6 +158,7 @@ def test_backward_drops_what_forward_dropped_and_nothing_stays_behind(pool, insi
 
 def _runs_once(mesh):
     block, layout = block_of("attention"), Layout(11, mesh=mesh)
+    block.route = "ulysses"
     compiled, x = torch.compile(block, fullgraph=True, backend=Counting()), torch.randn(2, layout.local_len, 4).double()
     compiled(x, layout).sum().backward()
     with torch.profiler.profile() as profile:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from seqpar._compat.transformers import attention_name
+from seqpar._compat.transformers import attention_name, checkpoint_in_forward
 from seqpar._runtime.handles import handle_for
 from seqpar.layout import Layout
 from seqpar.models.arguments import leaves, mapped
@@ -18,6 +19,7 @@ from seqpar.models.transformers.interface import (
     uses_standard_attention,
 )
 from seqpar.models.transformers.masks import LayerMask
+from seqpar.models.transformers.saving import without_checkpoint
 from seqpar.parallel.compiled import attention_body, opaque_attention
 from seqpar.parallel.options import Options
 
@@ -58,6 +60,8 @@ class CompiledLayer:
             return inner(*args, **kwargs)
         self._compiled = self._compiled or torch.compile(inner, **self.options)
         args, kwargs = mapped(_traceable, (args, kwargs))
+        if (checkpoint := checkpoint_in_forward(self.layer)) is not None:
+            return checkpoint(partial(without_checkpoint, self.layer, self._compiled, **kwargs), *args)
         return self._compiled(*args, **kwargs)
 
 

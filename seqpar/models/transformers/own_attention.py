@@ -83,7 +83,7 @@ class OwnAttention:
 
 
 class _SpelledOut(TorchFunctionMode):
-    """SDPA becomes products with the same flow of data, so that the verifier needs no rule for each of its back ends."""
+    """SDPA becomes products with the same flow of data, so that the verifier needs no rule for its back ends."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         return (_like_sdpa if func is torchs_sdpa else func)(*args, **kwargs or {})

@@ -49,7 +49,7 @@ class Saver:
         if vars(layer).get("gradient_checkpointing"):
             changes.set(layer, "gradient_checkpointing", False)
             kind = "layers" if kind == "off" else kind
-            changes.around(layer, "forward", _without_checkpoint, layer)
+            changes.around(layer, "forward", without_checkpoint, layer)
         changes.around(layer, "forward", self._layer, layer, verdict, kind)
         return changes
 
@@ -119,7 +119,7 @@ class Saver:
         return None
 
 
-def _without_checkpoint(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def without_checkpoint(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Also when it runs again in backward."""
     with Changes() as changes:
         changes.set(layer, "gradient_checkpointing", False)
