@@ -58,7 +58,7 @@ def build(model_type: str, class_name: str, causal: bool) -> torch.nn.Module:
 def brief(text: object) -> str:
     line = (str(text).strip().splitlines() or [""])[0]
     line = re.sub(
-        r"^\w+ (cannot be split exactly: )?|\. (Train it|Build its|Use seqpar).*",
+        r"^[A-Z]\w+ (cannot be split exactly: )?|\. (Train it|Build its|Use seqpar).*",
         lambda m: "" if m[1] or m[2] else "it ",
         line,
     )

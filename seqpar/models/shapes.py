@@ -69,23 +69,26 @@ def result_like(func: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Sp
 def without_values(op: Any, args: tuple, kwargs: dict) -> Any:
     """An operator's result on any tensors, none of which is read or written."""
     tensors: list[Tensor] = []
+    named = tuple((name, _frozen(value, tensors)) for name, value in kwargs.items() if name != "generator")
+    shift, arguments = len(tensors), _frozen(args, tensors)
+    return _made(_result(op, named, arguments, shift, torch.get_default_dtype()), tensors)
 
-    def frozen(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            tensors.append(value)
-            return Spec.of(value)
-        # The type keeps 1, 1.0 and True apart.
-        return (list, *map(frozen, value)) if isinstance(value, list | tuple) else (type(value), value)
 
-    def made(result: Any) -> Any:
-        if isinstance(result, Spec):
-            return ShapeOnly(result)
-        kind, *rest = result
-        return tensors[rest[0]] if kind is Tensor else kind(map(made, rest)) if kind in (list, tuple) else rest[0]
+def _frozen(value: Any, tensors: list[Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return Spec.of(value)
+    # The type keeps 1, 1.0 and True apart.
+    return (list, *(_frozen(x, tensors) for x in value)) if isinstance(value, list | tuple) else (type(value), value)
 
-    named = tuple((name, frozen(value)) for name, value in kwargs.items() if name != "generator")
-    shift, arguments = len(tensors), frozen(args)
-    return made(_result(op, named, arguments, shift, torch.get_default_dtype()))
+
+def _made(result: Any, tensors: list[Tensor]) -> Any:
+    if isinstance(result, Spec):
+        return ShapeOnly(result)
+    kind, *rest = result
+    if kind in (list, tuple):
+        return kind(_made(x, tensors) for x in rest)
+    return tensors[rest[0]] if kind is Tensor else rest[0]
 
 
 @lru_cache(maxsize=20_000)

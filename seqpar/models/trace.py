@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -192,7 +193,7 @@ class Tracer(private.TorchDispatchMode):
         self.alive: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self.paths: list[tuple[int, str]] = []  # the next autograd node's number, and the module
         self.function: Any = None  # the call of torch's that is under way
-        self.watched = watched_lengths(lambda: setattr(self.trace, "looked_at_length", True))
+        self.watched = watched_lengths(partial(setattr, self.trace, "looked_at_length", True))
         self._count, self._mark, self._random = 0, object(), set[int]()
         self._modules = {} if subject.module is None else dict(subject.module.named_modules())
         self._budget = 2000 + 100 * len(self._modules)
