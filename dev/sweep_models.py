@@ -11,6 +11,7 @@ import warnings
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -18,11 +19,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import seqpar
 from seqpar.memory.settings import LEAN, Settings
+from seqpar.models.transformers.model import ParallelModel
 from seqpar.models.transformers.samples import ordinary_tokens
 from seqpar.tools.check.shrink import shrink
 
 MAX_PARAMETERS = 60_000_000
-LENGTH = 24
+LENGTH, LONG = 24, 258
 # Each has its save_memory and its ring, and runs in training mode.
 MODES = {"training": (False, 1), "save_memory": (replace(LEAN, tile_loss=8, tile_layers=8), 1), "ring": (False, 2)}
 
@@ -36,6 +38,11 @@ def build(model_type: str, class_name: str, causal: bool) -> torch.nn.Module:
     if model_type in ("granitemoehybrid", "lfm2", "lfm2_moe"):  # their default configs have one kind of layer only
         other = "conv" if model_type.startswith("lfm2") else config.layer_types[0]
         config.layer_types = [other, "full_attention"]
+    if hasattr(config.get_text_config(), "num_kv_shared_layers") and not config.get_text_config().num_kv_shared_layers:
+        config = transformers.AutoConfig.for_model(model_type)
+        config = config if isinstance(config, model_class.config_class) else config.get_text_config()
+        config.get_text_config().num_kv_shared_layers = 10  # as in the released models
+        config = shrink(config)
     if causal and hasattr(config, "is_decoder"):
         config.is_decoder = True
     if getattr(config, "pad_token_id", 0) is None:
@@ -84,7 +91,8 @@ def judge(model_type: str, class_name: str, causal: bool) -> tuple[str, ...]:
 def checked(stock: torch.nn.Module, memory: bool | Settings, ring: int, batch: dict | None) -> tuple[str, str]:
     mesh = seqpar.get_mesh().arranged(ring)
     try:
-        model = seqpar.parallelize(copy.deepcopy(stock), memory, mesh=mesh)
+        with mock.patch.object(ParallelModel, "_plan_without_values"):  # the first pass plans anyway
+            model = seqpar.parallelize(copy.deepcopy(stock), memory, mesh=mesh)
         report = seqpar.check(model, batch, seq_len=LENGTH, mesh=mesh)
     except seqpar.SeqparError as error:
         return "refused", brief(error)
@@ -96,11 +104,29 @@ def checked(stock: torch.nn.Module, memory: bool | Settings, ring: int, batch: d
                 return result, f"{row.batch} batch: {brief(row.detail)}"
     if batch is not None:
         return "exact", ""
-    model(input_ids=ordinary_tokens(model.config, (2, LENGTH)))
-    plan = seqpar.explain(model, quiet=True)
-    gathered = [name for name, entry in plan.items() if entry.style == "gather" and re.search(r"\.\d+(\.|$)", name)]
-    parts = sorted({re.sub(r".*\.\d+(\.|$)", "", name) or "whole layers" for name in gathered})
-    return "exact", f"gathered: {brief(', '.join(parts))} ({plan.whole_share:.0%} of the activations)" * bool(parts)
+    ids = ordinary_tokens(model.config, (1, min(LONG, model._seqpar.anatomy.position_limit or LONG) - 2))
+    share = saved_bytes(model, ids) / saved_bytes(copy.deepcopy(stock), ids)
+    gathered = [name for name, entry in seqpar.explain(model, quiet=True).items() if entry.style == "gather"]
+    parts = sorted(
+        {re.sub(r".*\.\d+(\.|$)", "", name) or "whole layers" for name in gathered if re.search(r"\.\d+(\.|$)", name)}
+    )
+    return "exact", f"keeps {share:.0%}" + f"; gathered: {brief(', '.join(parts))}" * bool(parts)
+
+
+def saved_bytes(model: torch.nn.Module, ids: torch.Tensor) -> int:
+    weights, saved = {x.untyped_storage().data_ptr() for x in (*model.parameters(), *model.buffers())}, {}
+
+    def note(x: torch.Tensor) -> torch.Tensor:
+        saved[x.untyped_storage().data_ptr()] = x.untyped_storage()
+        return x.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        model(
+            input_ids=ids,
+            labels=ids,
+            **{"use_cache": False} if hasattr(model.config.get_text_config(), "use_cache") else {},
+        )
+    return sum(storage.nbytes() for address, storage in saved.items() if address not in weights)
 
 
 def main() -> int:
@@ -135,6 +161,8 @@ Each is built from its default config, shrunk, with random weights, and put thro
 in float32 with {LENGTH} tokens. "Exact" means that the loss and every gradient are within 1e-3 relative on plain,
 odd-length, padded and (where the model takes `position_ids`) packed batches, in evaluation mode. The next three
 columns are a padded batch in training mode: as it is, with `save_memory` in tiles of 8 tokens, and on a ring of 2.
+"Keeps" is what the first rank saves for backward at {LONG - 2} tokens, as a share of what one device saves. For a model
+with convolutions or recurrences, a packed batch is compared with each document run alone.
 "Could not be built" means that the shrunken model does not train on one process either; it says nothing about the real
 one. To write this page again:
 

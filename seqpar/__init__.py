@@ -15,8 +15,10 @@ from seqpar.models.modules.wrap import wrap
 from seqpar.models.parallelize import parallelize
 from seqpar.models.plan import register_rule
 from seqpar.parallel.attention import attention, explain_kernel, explain_route
+from seqpar.parallel.halo import halo
 from seqpar.parallel.joint import Joint
 from seqpar.parallel.module import UlyssesAttention
+from seqpar.parallel.scan import scan
 from seqpar.parallel.swap import all_to_all
 from seqpar.tools.check.check import check
 
@@ -47,12 +49,14 @@ __all__ = [
     "explain_rewrite",
     "explain_route",
     "get_mesh",
+    "halo",
     "init",
     "is_initialized",
     "kernels",
     "memory",
     "parallelize",
     "register_rule",
+    "scan",
     "wrap",
 ]
 

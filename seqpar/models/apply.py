@@ -5,11 +5,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
-from seqpar._compat.torch import backward_pass_number, next_node_number, node_number
+from seqpar._compat.torch import backward_pass_number, next_node_number, node_number, saved_tensor_hooks
 from seqpar._compat.tracing import all_eager
 from seqpar._runtime.autograd_walk import nodes_behind
 from seqpar._runtime.changes import Changes
@@ -17,7 +18,7 @@ from seqpar._runtime.randomness import draw_seed, seeded
 from seqpar.errors import SeqparError
 from seqpar.layout import Layout
 from seqpar.models.arguments import Shards, likely_shards, tensors_in, with_tensors
-from seqpar.models.trace import signature_of
+from seqpar.models.trace import signature_of, users_line
 from seqpar.models.verify import Verdict
 
 
@@ -42,7 +43,7 @@ def run_on_shards(
 
     @contextmanager
     def applied() -> Iterator[Callable[..., Any]]:
-        draws, entered_in = _OwnDraws(verdict, layouts[0], whole_draws), backward_pass_number()
+        draws, entered_in = _OwnTokens(verdict, layouts[0], whole_draws), backward_pass_number()
 
         def gathered(path: str, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             # A backward pass that failed has left its changes behind.
@@ -56,7 +57,11 @@ def run_on_shards(
             finally:
                 draws.paused = False
 
-        with Changes() as changes, all_eager(), draws if verdict.found.token_draws else nullcontext():
+        with (
+            Changes() as changes,
+            all_eager(),
+            draws if verdict.found.token_draws or verdict.found.positions else nullcontext(),
+        ):
             for path in filter(None, verdict.found.boundaries):
                 changes.around_call(cast(nn.Module, module).get_submodule(path), gathered, path)
             yield partial(gathered, "", call) if "" in verdict.found.boundaries else call
@@ -82,6 +87,11 @@ def moved(move: str, tree: Any, shards: Shards, layouts: Sequence[Layout]) -> An
     return with_tensors(tree, [getattr(shard, move)(x, layouts[shard.sequence]) if shard else x for x, shard in pairs])
 
 
+def autograd_state() -> object:
+    """It differs inside a checkpoint: a reentrant one turns gradients off, and the other kind installs hooks."""
+    return torch.is_grad_enabled(), saved_tensor_hooks()
+
+
 def resume_in_backward(outputs: Iterable[Any], first: int, context: Callable[[], AbstractContextManager]) -> None:
     """Be in `context()` while the autograd nodes from number `first` up run, since any may set off a recomputation.
 
@@ -100,16 +110,18 @@ def resume_in_backward(outputs: Iterable[Any], first: int, context: Callable[[],
         node.register_hook(lambda grads, upstream: entered.close())
 
 
-class _OwnDraws(TorchFunctionMode):
-    """For code that draws both for each token and for a whole sample: only the first kind differs between ranks."""
+class _OwnTokens(TorchFunctionMode):
+    """Gives this rank's tokens their own positions and random numbers. Draws for a whole sample stay shared."""
 
     def __init__(self, verdict: Verdict, layout: Layout, whole_draws: set[tuple]) -> None:
         """`whole_draws` collects the calls inside gathered modules, which a checkpoint there makes again."""
         super().__init__()
-        self.found, self.mesh, self.whole_draws, self.paused = verdict.found, layout.mesh, whole_draws, False
+        self.found, self.layout, self.whole_draws, self.paused = verdict.found, layout, whole_draws, False
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Tensor:
         kwargs = kwargs or {}
+        if func is torch.arange and args == (self.layout.local_len,) and users_line() in self.found.positions:
+            return self.layout.positions.to(func(0, **kwargs))
         if func not in self.found.token_draws:
             return func(*args, **kwargs)
         signature = signature_of(func, args, kwargs)
@@ -117,5 +129,5 @@ class _OwnDraws(TorchFunctionMode):
             self.whole_draws.add(signature)
         if signature in self.whole_draws or signature in self.found.sample_draws:
             return func(*args, **kwargs)
-        with seeded(self.mesh.device, draw_seed(), self.mesh.sp_rank):
+        with seeded(self.layout.mesh.device, draw_seed(), self.layout.mesh.sp_rank):
             return func(*args, **kwargs)

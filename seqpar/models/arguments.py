@@ -3,7 +3,9 @@
 import copy
 import dataclasses
 import itertools
+from collections import UserDict
 from collections.abc import Callable, Iterator, Sequence
+from operator import is_
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -14,6 +16,8 @@ from seqpar.collectives.moves import paired
 from seqpar.layout import Layout
 
 PLAIN = bool, int, float, complex, str, bytes, type(None), type(...), torch.dtype, torch.device, torch.memory_format
+LEAF = Tensor, *PLAIN
+_SEQUENCES = list, tuple
 _MOST_GUESSES = 12
 
 
@@ -54,14 +58,15 @@ Shards = tuple[Shard | None, ...]
 
 def mapped(convert: Callable[[Any], Any], tree: Any) -> Any:
     """`tree` with each leaf converted. A container with no change is itself, since code may share state through it."""
-    if isinstance(tree, (Tensor, *PLAIN)):
+    if isinstance(tree, LEAF):
         return convert(tree)
-    if isinstance(tree, list | tuple):
+    if isinstance(tree, _SEQUENCES):
         new = [mapped(convert, x) for x in tree]
-        if all(a is b for a, b in zip(new, tree, strict=True)):
+        if all(map(is_, new, tree)):
             return tree
         return type(tree)(*new) if hasattr(tree, "_fields") else type(tree)(new)
-    if isinstance(tree, dict):
+    fields: Any
+    if isinstance(tree, dict | UserDict):
         fields = tree
     elif isinstance(tree, SimpleNamespace) or (dataclasses.is_dataclass(tree) and _is_record(tree)):
         fields = vars(tree)
@@ -71,7 +76,7 @@ def mapped(convert: Callable[[Any], Any], tree: Any) -> Any:
     if changed:
         tree = copy.copy(tree)
         for name, x in changed.items():
-            (tree if isinstance(tree, dict) else vars(tree))[name] = x
+            (tree if isinstance(tree, dict | UserDict) else vars(tree))[name] = x
     return tree
 
 

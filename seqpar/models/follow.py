@@ -5,7 +5,7 @@ same, and every operator, by its rule, works on each token apart.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -47,13 +47,14 @@ class Findings:
     boundaries: dict[str, tuple[Shards, Shards]] = field(default_factory=dict)
     token_draws: set[Any] = field(default_factory=set)  # the functions that draw numbers for each token
     sample_draws: set[tuple] = field(default_factory=set)  # the calls that draw for a whole sample
+    positions: set[str] = field(default_factory=set)  # the lines at which it numbers its tokens
     changed_inputs: set[int] = field(default_factory=set)
     masks_attention: bool = False  # attention gets a tensor besides q, k, v and weights
 
 
 def follow(long: Trace, short: Trace, lengths: Sequence[tuple[int, int]], keeps_shards: bool) -> Findings | Fault:
     """`lengths` has each sequence's in both traces. `keeps_shards`: the code may leave its own tokens behind."""
-    follower = _Follower(lengths)
+    follower = _Follower(lengths, not keeps_shards)
     for index, (step, twin) in enumerate(zip(long.steps, short.steps, strict=False)):
         if (step.op, len(step.operands), len(step.results)) != (twin.op, len(twin.operands), len(twin.results)):
             shared = _common(step.module, twin.module)
@@ -87,8 +88,9 @@ def follow(long: Trace, short: Trace, lengths: Sequence[tuple[int, int]], keeps_
 
 
 class _Follower:
-    def __init__(self, lengths: Sequence[tuple[int, int]]) -> None:
-        self.lengths, self.found = lengths, Findings()
+    def __init__(self, lengths: Sequence[tuple[int, int]], gives_positions: bool) -> None:
+        self.lengths, self.gives_positions, self.found = lengths, gives_positions, Findings()
+        self._ranges: dict[str, bool] = {}  # by line, whether its arange is of the tokens
         self.shards: dict[int, Shard] = {}  # by the tensor's number
         self._latest: dict[tuple[int, int], Shard] = {}  # by the sizes of the dim
         self._inputs: dict[int, int] = {}  # the place among the inputs, also of a view of one
@@ -98,8 +100,13 @@ class _Follower:
     def take(self, step: Step, twin: Step) -> None:
         given = [self._known(*pair) for pair in zip(step.operands, twin.operands, strict=True)]
         dims = [_token_dims(*pair) for pair in zip(step.results, twin.results, strict=True)]
+        made: Sequence[Shard | None]
         if isinstance(step.op, str):
             made = self._other(step, twin, given)
+        elif not any(dims) and _is_past_the_end(step) and _is_past_the_end(twin):
+            made = [None]
+        elif self._numbers_tokens(step, twin):
+            made = [Shard(0)]
         else:
             self._same_arguments(step, twin, given)
             made = self._operator(step, twin, given, dims)
@@ -108,6 +115,16 @@ class _Follower:
                 raise Faulty("mixes", f"{_name(step)} mixes tokens")
             if shard is not None:
                 self.shards[x.number] = self._latest[x.shape[shard.dim], other.shape[shard.dim]] = shard
+
+    def _numbers_tokens(self, step: Step, twin: Step) -> bool:
+        """A model file's `arange(length)` can be given this rank's positions, if its line makes nothing else."""
+        if not (self.gives_positions and name_of(step.op) == "arange" and step.line.startswith("modeling_")):
+            return False
+        is_of_tokens = (step.args, twin.args) == tuple((length,) for length in self.lengths[0])
+        if self._ranges.setdefault(step.line, is_of_tokens) != is_of_tokens:
+            raise Faulty("length", "it numbers its tokens from 0, in arange")
+        self.found.positions |= {step.line} if is_of_tokens else set()
+        return is_of_tokens
 
     def _known(self, x: Seen, twin: Seen) -> Shard | None:
         if x.number not in self.shards and x.shape != twin.shape:
@@ -183,6 +200,11 @@ class _Follower:
             return Shard(*found, shard.sequence)
         if name_of(step.op) == "slice" and _is_whole_slice(step):
             return shard
+        if name_of(step.op) == "repeat":
+            dim = shard.dim + len(shape) - len(shapes[0])
+            return shard._replace(dim=dim, outer=shard.outer * shape[dim] // shapes[0][shard.dim])
+        if name_of(step.op) == "cat" and [x.shape for x in step.operands if 0 not in x.shape] == [shape]:
+            return shard
         if (rule := rule_for(step.op)) is None:
             raise Faulty("unknown", f"there is no rule for {_name(step)}")
         names = rule(Operation(step.op, step.args, step.kwargs, shapes, [x.dtype for x in step.operands], shape))
@@ -227,6 +249,11 @@ class _Follower:
                 self._gradients.update(x.number for x in step.results)
             case "attention":
                 return [self._attention(step, given)]
+            case "exchange":
+                count = len(step.args[0])
+                if any(x is None or x[:3] != (step.note, 1, 1) for x in given[:count]) or any(given[count:]):
+                    raise Faulty("dims", "its convolution or recurrence runs along another dim than the tokens")
+                return given[:1]
             case "join":
                 if given[0] is None or given[0][:3] != (step.note, 1, 1):
                     raise Faulty("dims", "it gathers along another dim than the tokens")
@@ -277,8 +304,8 @@ def _plain(tree: Any, raw: bool = False) -> list[Any]:
     """The leaves that are no tensors, in a form that compares by value."""
     if isinstance(tree, Seen):
         return []
-    if isinstance(tree, list | tuple | dict):
-        return [x for part in (tree.values() if isinstance(tree, dict) else tree) for x in _plain(part, raw)]
+    if isinstance(tree, list | tuple | Mapping):
+        return [x for part in (tree.values() if isinstance(tree, Mapping) else tree) for x in _plain(part, raw)]
     found = leaves(tree)
     if len(found) != 1 or found[0] is not tree:
         return _plain(list(vars(tree).values()), raw)
@@ -289,6 +316,14 @@ def _plain(tree: Any, raw: bool = False) -> list[Any]:
 
 def _is_whole_slice(step: Step) -> bool:
     return name_of(step.op) == "slice" and step.operands[0].shape == step.results[0].shape
+
+
+def _is_past_the_end(step: Step) -> bool:
+    """Splitting after the last token leaves this empty slice."""
+    if name_of(step.op) != "slice" or len(step.args) < 3:
+        return False
+    shape, dim = step.operands[0].shape, step.args[1]
+    return step.args[2] == shape[dim]
 
 
 def ratio(a: int, b: int) -> int | None:

@@ -109,6 +109,9 @@ class Planner:
         entries: dict[str, Entry] = {}
         for name, verdict in self.latest.items():
             inside = dict.fromkeys(sorted(verdict.whole.attends), exchange)
+            for path in sorted({path for path, _ in verdict.whole.mixes}):
+                kinds = sorted(what for each, what in verdict.whole.mixes if each == path)
+                inside[path] = Entry("exchange", " and ".join(kinds + [exchange.reason] * (path in inside)))
             inside |= {
                 path: Entry("shard", "a rule or the plan says so")
                 for path, style in self._styles.get(name, {}).items()

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from seqpar._compat.deepspeed import BOOKKEEPING, is_partitioned
 from seqpar._compat.torch import global_hook_tables
-from seqpar.models.arguments import PLAIN
+from seqpar.models.arguments import LEAF, PLAIN
 
 # Their own workings are taken never to change, though what they are given may.
 _SETTLED = {"torch", "seqpar"}
@@ -81,7 +81,7 @@ class State:
         most = _MOST_OBJECTS + 20 * len(self._own)
         while waiting:
             value = waiting.popleft()
-            if isinstance(value, (*PLAIN, Tensor)) or id(value) in seen:
+            if isinstance(value, LEAF) or id(value) in seen:
                 continue
             if len(seen) < most or id(value) in self._own:
                 seen[id(value)] = value

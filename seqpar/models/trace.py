@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -74,6 +74,10 @@ class Subject:
     others: Any = None  # what else the call can reach
     mode: Callable[["Tracer"], TorchFunctionMode] | None = None
 
+    @cached_property
+    def state(self) -> State:
+        return State(self.module, self.others)
+
 
 @dataclass
 class Trace:
@@ -91,6 +95,7 @@ class Trace:
     draws_when_trusted: bool = False
     bytes_made: dict[str, int] = field(default_factory=dict)  # by module
     attends: set[str] = field(default_factory=set)
+    mixes: set[tuple[str, str]] = field(default_factory=set)  # the modules that call halo or scan, and for what
 
 
 class Untraceable(Exception):
@@ -112,7 +117,7 @@ def trace(subject: Subject, lengths: Sequence[int], opaque: Mapping[str, str], p
     Where the code reads a tensor's value, one is made up: the n-th time, the option `picks[n]`.
     """
     tracer = Tracer(subject, lengths, opaque, picks)
-    with sandbox(subject.module, subject.others, written=tracer.trace.written):
+    with sandbox(subject.module, subject.state, written=tracer.trace.written):
         before = host_states()
         with _without_collection():
             tracer.run()
@@ -136,7 +141,7 @@ def _without_collection() -> Iterator[None]:
 
 @contextmanager
 def sandbox(
-    module: nn.Module | None, *others: Any, written: list | None = None, weights: bool = False
+    module: nn.Module | None, state: State, written: list | None = None, weights: bool = False
 ) -> Iterator[None]:
     """A block that no engine, mode or checkpoint sees, and whose side effects are undone. `weights` hides those too."""
     with ExitStack() as stack:
@@ -146,7 +151,7 @@ def sandbox(
         for table in private.global_hook_tables():
             for number in [number for number, hook in table.items() if belongs_to_an_engine(hook)]:
                 changes.remove(table, number)
-        saved = State(module, *others).saved()
+        saved = state.saved()
         stack.callback(lambda: (written if written is not None else []).extend(saved.restore()))
         stack.callback(restore_host_states, host_states())
         stack.callback(torch.set_rng_state, torch.get_rng_state())
@@ -374,6 +379,45 @@ class Tracer(private.TorchDispatchMode):
         shape = *Spec.of(q).shape[:-1], Spec.of(v).shape[-1]
         out = self.fresh(Spec.of(q).resized(shape), *sources)
         return self.note("attention", (q, k, v, by_key, options), out, tokens)
+
+    def exchange(
+        self,
+        what: str,
+        tensors: Sequence[Tensor],
+        dim: int,
+        others: Any,
+        like: Tensor,
+        width: int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """Work across the tokens in `dim` of `tensors`. Its result is `like` one of them, or has another last dim."""
+        self.trace.mixes.add((self.path, what))
+        spec = Spec.of(like)
+        spec = spec.resized((*spec.shape[:-1], width or spec.shape[-1]))._replace(dtype=dtype or spec.dtype)
+        out = self.fresh(spec, *tensors, *tensors_in(others)) if spec.dtype.is_floating_point else ShapeOnly(spec)
+        return self.note("exchange", (list(tensors), others), out, dim)
+
+    def seqpar_scan(
+        self, fn: Any, *tensors: Tensor, layout: Any, weights: Any = (), values: Any = None, **_: Any
+    ) -> Tensor:
+        if layout is not None:
+            self._refuse_when_gathered()
+        return self.exchange("a recurrence", tensors, 1, list(weights), tensors[values or 0])
+
+    def seqpar_halo(
+        self, x: Tensor, layout: Any, dim: int, *, before: int = 0, after: int = 0, apply: Any = None
+    ) -> Tensor:
+        like = spec = Spec.of(x)
+        if layout is not None:
+            self._refuse_when_gathered()
+            if apply is None:
+                raise Communicates("it calls halo with no apply=, and the neighbours cannot be told from its tokens")
+            with private.no_modes():
+                like = Spec.of(
+                    apply(ShapeOnly(spec.resized(Shard(dim % x.ndim).shape_at(spec.shape, [before + after + 2]))))
+                )
+        shape = Shard(dim % x.ndim).shape_at(like.shape, [spec.shape[dim]])
+        return self.exchange("a convolution", [x], dim % x.ndim, (), ShapeOnly(like.resized(shape)))
 
     def seqpar_attention(
         self, q: Tensor, k: Tensor, v: Tensor, layout: Any = None, *, joint: Any = None, **options: Any

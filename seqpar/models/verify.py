@@ -12,6 +12,7 @@ from seqpar.models.trace import Communicates, Subject, Trace, trace
 # The tokens of each sequence in a call: one, and a second for the keys of cross attention.
 Lengths = tuple[int, ...]
 _MOST_BRANCHES = 16
+BY_THE_PLAN = "the plan says so"
 
 
 @dataclass
@@ -33,7 +34,13 @@ class Verdict:
     def is_tileable(self) -> bool:
         """Whether it may also run a few tokens at a time."""
         found = self.found
-        is_plain = not (self.gathered or self.shares_draws or found.changed_inputs or found.masks_attention)
+        is_plain = not (
+            self.changes_inside
+            or self.whole.mixes
+            or self.shares_draws
+            or found.changed_inputs
+            or found.masks_attention
+        )
         fit = all(x is None or x[1:3] == (1, 1) for x in self.inputs) and set(found.outputs) == {Shard(1)}
         return self.fault is None and is_plain and fit
 
@@ -44,7 +51,7 @@ class Verdict:
 
     @property
     def changes_inside(self) -> bool:
-        return bool(self.gathered or (self.shares_draws and self.found.token_draws))
+        return bool(self.gathered or self.found.positions or (self.shares_draws and self.found.token_draws))
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,7 @@ class Verifier:
 
     def verdict(self, whole: Lengths, shards: Collection[Lengths]) -> Verdict:
         """A module at fault is taken as gathered and the call examined again, until all the rest is safe."""
-        given = Fault("", "unknown", "the plan says so")
+        given = Fault("", "unknown", BY_THE_PLAN)
         gathered = {path: given._replace(module=path) for path, style in self.styles.items() if style == "gather"}
         while True:
             verdict = self._attempt(whole, shards, gathered)
@@ -138,6 +145,8 @@ def _merged(results: list[tuple[Findings, Trace]]) -> tuple[Findings | Fault, Tr
         if other.outputs != found.outputs or any(found.boundaries.get(p, b) != b for p, b in other.boundaries.items()):
             return Fault("", "unknown", "its branches put the tokens in different dims"), traced
         found.boundaries |= other.boundaries
+        found.positions |= other.positions
+        traced.mixes |= each.mixes
         found.token_draws |= other.token_draws
         found.sample_draws |= other.sample_draws
         found.changed_inputs |= other.changed_inputs

@@ -171,12 +171,14 @@ def _ask(
     return options.request(q, *layouts), lambda: Holdings(*(runs_by_rank(each, len(q)) for each in layouts))
 
 
-def attend_whole(q: Tensor, k: Tensor, v: Tensor, layout: Layout, options: Options) -> Tensor:
+def attend_whole(
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, options: Options, kv_layout: Layout | None = None
+) -> Tensor:
     """The same attention on tensors that hold the whole sequence, with no communication."""
     q, k, v = map(cast_for_autocast, (q, k, v))
     describe_qkv(q, k, v)
     options.check(q, k, v)
-    request = options.request(q, layout, layout)
+    request = options.request(q, layout, kv_layout or layout)
     choice = choose_together(options.kernel, q, k, v, request, None)
     warn_if_slow(choice, q)
     return choice.kernel.attend(q, k, v, request)

@@ -10,13 +10,13 @@ from einops import rearrange
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from seqpar._compat.torch import could_nest, function_modes, next_node_number, saved_tensor_hooks
+from seqpar._compat.torch import could_nest, function_modes, next_node_number
 from seqpar._runtime.agreement import Summary, agree
 from seqpar.collectives import all_gather
 from seqpar.errors import SeqparError
 from seqpar.layout import Layout
 from seqpar.mesh import Mesh
-from seqpar.models.apply import resume_in_backward
+from seqpar.models.apply import autograd_state, resume_in_backward
 from seqpar.models.arguments import tensors_in
 from seqpar.models.withheld import Withheld
 from seqpar.parallel.attention import attention
@@ -33,7 +33,7 @@ class Intercept(TorchFunctionMode):
     def __init__(self, layout: Layout | None, kv_layout: Layout | None, mesh: Mesh, route: str = "auto") -> None:
         super().__init__()
         self.layout, self.kv_layout, self.mesh, self.route = layout, kv_layout, mesh, route
-        self._first_node, self._autograd_state = next_node_number(), _autograd_state()
+        self._first_node, self._autograd = next_node_number(), autograd_state()
         self.under_checkpoint = False
 
     @staticmethod
@@ -62,7 +62,7 @@ class Intercept(TorchFunctionMode):
         self, q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor | None, same_tokens: bool | None, **options: Any
     ) -> Tensor:
         """`key_bias` is a mask [B, N, 1, keys] over this rank's keys or over all of them."""
-        self.under_checkpoint |= _autograd_state() != self._autograd_state
+        self.under_checkpoint |= autograd_state() != self._autograd
         if self.whole is not None and q.shape[2] == self.whole.seq_len > self.whole.local_len:
             return self._attend_gathered(self.whole, q, k, v, key_bias, same_tokens, **options)
         kv_layout = self._layout_of_keys(k, same_tokens)
@@ -158,8 +158,3 @@ def _added(mask: Tensor, key_bias: Tensor) -> Tensor:
     if mask.shape[-1] != key_bias.shape[-1]:
         raise SeqparError(f"attn_mask has shape {list(mask.shape)}. Pass the whole sequence's, or is_causal=True.")
     return mask + key_bias
-
-
-def _autograd_state() -> object:
-    """A reentrant checkpoint turns gradients off, and the other kind installs hooks."""
-    return torch.is_grad_enabled(), saved_tensor_hooks()

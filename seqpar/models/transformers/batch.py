@@ -133,12 +133,17 @@ def document_starts(kwargs: dict[str, Any]) -> Tensor | None:
 
 
 def likely_starts(kwargs: dict[str, Any]) -> Tensor | None:
-    """Where position_ids restart. A wrong guess at the documents costs a ring's balance, and never exactness."""
+    """Where the caller marked documents. The model's mask has the last word on those of its attention."""
     if (starts := document_starts(kwargs)) is not None:
         return starts
+    if isinstance(numbers := kwargs.get("seq_idx"), Tensor) and numbers.ndim == 2:
+        return starts_of(numbers)
     positions = kwargs.get("position_ids")
-    known = isinstance(positions, Tensor) and positions.ndim == 2 and kwargs.get("attention_mask") is None
-    return starts_of(kwargs["position_ids"], step=1) if known else None
+    if not isinstance(positions, Tensor) or kwargs.get("attention_mask") is not None:
+        return None
+    # Multimodal positions have those of the text as the first of four.
+    positions = positions[0] if positions.ndim == 3 and len(positions) == 4 else positions
+    return starts_of(positions, step=1) if positions.ndim == 2 else None
 
 
 def main_input(kwargs: dict[str, Any]) -> Tensor | None:

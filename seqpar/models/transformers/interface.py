@@ -27,7 +27,7 @@ _PREFIX = "seqpar_"
 # A model that asks transformers for no mask gets one under this keyword.
 SPARE_MASK = "seqpar_mask"
 # Models hand these on to attention, where they mean nothing or repeat what the mask says.
-_NOT_FOR_ATTENTION = frozenset(
+NOT_FOR_ATTENTION = frozenset(
     """position_ids cache_position position_embeddings use_cache sliding_window output_attentions output_hidden_states
     output_router_logits return_dict num_items_in_batch shift_labels ignore_index labels logits_to_keep seq_idx
     cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k deterministic token_type_ids mm_token_type_ids""".split()
@@ -76,6 +76,8 @@ def attend(
     if not described:
         explicit = attention_mask
         causal = explicit is None and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    if attention_mask is not None and not (described and mask.attend in (attend_on_shards, attend_gathered)):
+        kwargs.pop("indices", None)  # the keys that an indexer picked are in the mask
     bias = kwargs.pop("position_bias", None)
     if bias is not None and explicit is not None:
         bias = bias.masked_fill(~explicit, -torch.inf) if explicit.dtype == torch.bool else bias + explicit
@@ -88,7 +90,7 @@ def attend(
         sinks=kwargs.pop("s_aux", None),
         attn_mask=explicit if bias is None else bias,
     )
-    unknown = sorted(name for name, value in kwargs.items() if value is not None and name not in _NOT_FOR_ATTENTION)
+    unknown = sorted(name for name, value in kwargs.items() if value is not None and name not in NOT_FOR_ATTENTION)
     if unknown:
         raise SeqparError(
             f"{type(module).__name__} got {', '.join(unknown)}, which seqpar's attention does not know and will not "

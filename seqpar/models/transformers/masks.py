@@ -30,6 +30,12 @@ class LayerMask:
     def with_attention(self, attend: Attend) -> "LayerMask":
         return LayerMask(self.layout, self.options, self.stock, attend)
 
+    def __getitem__(self, index: Any) -> "LayerMask":
+        """A model may cut its mask down to the queries that it keeps, which here are all."""
+        if not (isinstance(index, tuple) and all(part in (slice(None), slice(0, None)) for part in index)):
+            raise TypeError("A LayerMask cannot be cut")
+        return self
+
     def __repr__(self) -> str:
         return "seqpar's LayerMask, which only an attention function can read"
 
@@ -46,7 +52,7 @@ def describe(
     function, nothing = arguments.get("mask_function", causal_mask_function), _Reading(how, starts)
     found = _with(nothing, function, cut.seq_len) or _Reading(replace(how, rule=partial(_evaluate, arguments)), starts)
     layout = in_order_of(
-        cut, documents_of(found.starts, arguments["batch_size"]), _padding_of(arguments.get("attention_mask"))
+        cut, documents_of(found.starts, arguments["batch_size"]), padding_of(arguments.get("attention_mask"))
     )
 
     @cache
@@ -92,7 +98,7 @@ def starts_of(ids: Tensor, step: int = 0) -> Tensor | None:
     return starts if starts[:, 1:].any() else None
 
 
-def _padding_of(attention_mask: Tensor | None) -> Tensor | None:
+def padding_of(attention_mask: Tensor | None) -> Tensor | None:
     padding = None if attention_mask is None else attention_mask.cpu() != 0
     return None if padding is None or padding.all() else padding
 

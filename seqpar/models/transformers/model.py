@@ -24,12 +24,14 @@ from seqpar.memory.tiles import gather_as_one
 from seqpar.mesh import Mesh, for_heads, resolve
 from seqpar.models.plan import Entry, Plan, checked_overrides
 from seqpar.models.planner import Planner
+from seqpar.models.state import State
 from seqpar.models.trace import sandbox
 from seqpar.models.transformers import batch, results
 from seqpar.models.transformers.anatomy import Anatomy
 from seqpar.models.transformers.compiled import CompiledLayer
 from seqpar.models.transformers.interface import current, name_around, stock_behind
 from seqpar.models.transformers.masks import LayerMask
+from seqpar.models.transformers.mixers import has_mixers
 from seqpar.models.transformers.passes import Pass
 from seqpar.models.transformers.samples import sample_batch
 from seqpar.models.transformers.sharded import NeedsWholeTensors
@@ -46,7 +48,7 @@ def install(wrapper: nn.Module, mesh: Mesh, how: Options, memory: Settings, plan
         )
     anatomy = Anatomy(model)
     files = {sys.modules.get(kind.__module__) for each in anatomy.stack.modules() for kind in type(each).__mro__}
-    if not any(
+    if not has_mixers(anatomy.stack) and not any(
         hasattr(file, "ALL_ATTENTION_FUNCTIONS")
         for file in files
         if file is not sys.modules[PreTrainedModel.__module__]
@@ -142,7 +144,7 @@ class ParallelModel:
         model, running = self.anatomy.model, self._pass({}, is_dry=True)
         self.planner.forget()
         try:
-            with sandbox(model, weights=True), self._refusing(), running.running():
+            with sandbox(model, State(model), weights=True), self._refusing(), running.running():
                 if (sample := sample_batch(self.anatomy)) is not None:
                     model.forward(**sample)
         except SeqparError:
@@ -264,10 +266,11 @@ class ParallelModel:
 
     def _pass(self, kwargs: dict[str, Any], **settings: Any) -> Pass:
         mesh, heads = resolve(self.mesh.value), getattr(self.anatomy.config, "num_attention_heads", None)
+        starts = settings["packed_starts"] = batch.likely_starts(kwargs)
         # Shards that go to the caller are those of Layout(S); others may be balanced for the heads and documents.
         if not kwargs.get("return_shards"):
             mesh = for_heads(mesh, heads) if isinstance(heads, int) else mesh
-            settings["likely_starts"] = batch.likely_starts(kwargs) if mesh.ring_size > 1 else None
+            settings["likely_starts"] = starts
         if self.memory.head_chunks is not None:
             mesh = replace(mesh, overlap=self.memory.head_chunks)
         settings |= {"has_labels": kwargs.get("labels") is not None, "keeps_shards": self._keeps_shards}

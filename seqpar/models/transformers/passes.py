@@ -1,5 +1,6 @@
 """One forward pass of a parallelized model: each layer, part and stray operation is planned, and then run."""
 
+import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,8 +17,8 @@ from seqpar._compat.tracing import in_function_forward
 from seqpar._compat.transformers import recordable_outputs
 from seqpar._runtime.agreement import Summary, agree
 from seqpar._runtime.changes import Changes
-from seqpar.errors import SeqparError
-from seqpar.layout import Layout
+from seqpar.errors import SeqparError, SeqparWarning
+from seqpar.layout import Layout, in_order_of
 from seqpar.memory.settings import Settings
 from seqpar.memory.tiles import autocast_as_now, can_hold_the_loss, head_losses, tile_length
 from seqpar.mesh import Mesh
@@ -43,14 +44,21 @@ from seqpar.models.transformers.anatomy import Anatomy
 from seqpar.models.transformers.interface import SPARE_MASK, attend_gathered, attend_on_shards, current
 from seqpar.models.transformers.logits import RESHAPES, Head, Logits, Scored, computed
 from seqpar.models.transformers.masks import Attend, LayerMask
+from seqpar.models.transformers.mixers import Mixers, has_mixers
 from seqpar.models.transformers.own_attention import OwnAttention
 from seqpar.models.transformers.saving import Saver, saver_for
 from seqpar.models.transformers.sharded import NeedsWholeTensors, Sharded, made_whole
-from seqpar.models.verify import Verdict
+from seqpar.models.transformers.sharing import Sharing
+from seqpar.models.verify import BY_THE_PLAN, Verdict
 from seqpar.parallel.options import Options
 
 # These differ from batch to batch, and mean the same to a shard as to the whole.
 _OF_THE_BATCH = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "num_items_in_batch"
+
+_LEAKS = (
+    "A gathered part of this model runs its own code on whole rows, so packed documents may see each other there, as "
+    "they do on one device. seqpar.explain(model) names the part. Give each document a row to be sure."
+)
 
 
 @dataclass(eq=False)
@@ -64,6 +72,7 @@ class Pass:
     size: tuple[int, int] | None = None  # rows and tokens, where the inputs tell
     starts: Tensor | None = None  # of the documents in cu_seq_lens
     likely_starts: Tensor | None = None  # a ring is balanced for these
+    packed_starts: Tensor | None = None  # those that the caller marked, which may not reach the trunk
     has_labels: bool = False
     compares_plans: bool = False  # with the other ranks, as long as one of them may have planned otherwise
     keeps_shards: tuple[bool, ...] = (True, True)  # between modules in the trunk, and outside it
@@ -76,6 +85,8 @@ class Pass:
     layout: Layout | None = None  # the latest
     _layouts: dict[tuple[int, int], Layout] = field(default_factory=dict)
     _cuts: dict[tuple, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    _described: dict[Layout, tuple[Layout, Layout]] = field(default_factory=dict)
+    _real: Tensor | None = None  # the tokens that are no padding
     _aliased: list[Sharded] = field(default_factory=list)
     _made_mask: bool = False
     _spare: LayerMask | None = None
@@ -105,10 +116,23 @@ class Pass:
             starts, mesh = self.likely_starts, self.mesh
             fits = mesh.ring_size > 1 and starts is not None and starts.shape in ((1, length), (rows, length))
             if length < mesh.sp_size:  # models cannot run on no tokens, and there is nothing to gain
-                mesh = replace(Mesh.from_group(group_of_one()), device=mesh.device)
+                mesh = self._alone()
             self._layouts[rows, length] = Layout(length, masks.documents_of(starts, rows) if fits else None, mesh=mesh)
         self.layout, self.size = self._layouts[rows, length], (rows, length)
         return self.layout
+
+    def _alone(self) -> Mesh:
+        return replace(Mesh.from_group(group_of_one()), device=self.mesh.device)
+
+    def _with_documents(self, layout: Layout) -> tuple[Layout, Layout]:
+        """For convolutions and recurrences: as it is cut, and whole."""
+        if layout not in self._described:
+            size = self.size or (1, layout.seq_len)
+            starts, real = (x if x is not None and x.shape == size else None for x in (self.starts, self._real))
+            documents = masks.documents_of(starts, size[0])
+            whole = Layout(layout.seq_len, documents, real, mesh=self._alone())
+            self._described[layout] = in_order_of(layout, documents, real), whole
+        return self._described[layout]
 
     def mask(self, arguments: dict[str, Any]) -> LayerMask | None:
         if arguments.get("config", self.anatomy.config) is not self.anatomy.config:
@@ -124,8 +148,17 @@ class Pass:
     def call_trunk(self, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
         if hasattr(self.anatomy.config, "use_cache"):
             kwargs["use_cache"] = False
+        if self.anatomy.model is not self.anatomy.trunk and isinstance(kwargs.get("logits_to_keep"), int):
+            kwargs["logits_to_keep"] = 0  # a trunk may drop tokens halfway to save work, but its head drops them too
         if (main := batch.main_input(kwargs)) is not None:
             self.starts, self.size = batch.document_starts(kwargs), (main.shape[0], main.shape[1])
+            # Their stock code ignores position_ids, and lets packed documents see each other.
+            if self.starts is None and has_mixers(self.anatomy.stack):
+                starts = batch.likely_starts(kwargs)
+                starts = self.packed_starts if starts is None else starts
+                self.starts = None if starts is None or starts.shape[1] != self.size[1] else starts.expand(self.size)
+        mask = kwargs.get("attention_mask")
+        self._real = masks.padding_of(mask) if isinstance(mask, Tensor) and mask.ndim == 2 else None
         self.saver = None if self.is_dry else saver_for(self.anatomy, self.memory, kwargs)
         self.in_trunk, self._made_mask, self._spare = True, False, None
         output = forward(**kwargs)
@@ -156,17 +189,27 @@ class Pass:
         if not self._made_mask:  # the model made its own mask, or none
             self._spare = self._spare or self.mask({"batch_size": hidden.shape[dim - 1], "q_length": layout.seq_len})
             self._made_mask, kwargs = False, kwargs | {SPARE_MASK: self._spare}
-        verdict = self._verdict(name, layer, (args, kwargs), layout, (hidden, dim))
+        sharing, mixes = Sharing(layer, (args, kwargs)), has_mixers(layer)
+        layouts = self._with_documents(layout) if mixes else None
+
+        def call_in(tracer: Tracer | None) -> Callable[..., Any]:
+            return partial(Mixers(layer, *layouts, self.how, tracer).run, sharing.call) if layouts else sharing.call
+
+        verdict = self._verdict(name, layer, (args, kwargs), layout, (hidden, dim), call_in)
         if self.is_dry:
-            return _result_without_values(verdict, hidden)
-        saving = partial(self.saver.around, layer, verdict) if self.saver else Changes
+            return sharing.finish(_result_without_values(verdict)) if verdict.whole.result is not None else hidden
+        if mixes and self.starts is not None and (verdict.fault or verdict.gathered):
+            faults = filter(None, (verdict.fault, *verdict.gathered.values()))
+            if not all(fault.reason == BY_THE_PLAN for fault in faults):
+                warnings.warn(_LEAKS, SeqparWarning, stacklevel=2)
+        saving = partial(self.saver.around, layer, verdict, mixes) if self.saver else Changes
         if verdict.runs_on_shards:
             with saving():
-                return self._run(layer, layer, (args, kwargs), verdict, layout)
+                return sharing.finish(self._run(layer, call_in(None), (args, kwargs), verdict, layout))
         if isinstance(verdict.whole.error, TypeError | AttributeError):  # it may compute with the mask itself
             args, kwargs = mapped(lambda x: x.stock() if isinstance(x, LayerMask) else x, stock)
         with saving():
-            return layer(*made_whole(args), **made_whole(kwargs))
+            return sharing.finish(call_in(None)(*made_whole(args), **made_whole(kwargs)))
 
     def _call_part(
         self, name: str, part: nn.Module, own: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -184,7 +227,7 @@ class Pass:
             changes.set(part, CALL_OVERRIDE, own) if own else changes.remove(part, CALL_OVERRIDE)
             verdict = self._verdict(name, part, (args, kwargs), layout)
         if self.is_dry and verdict.whole.result is not None:
-            return _result_without_values(verdict, None)
+            return _result_without_values(verdict)
         if not self._fits(verdict, tensors):
             if next(part.parameters(), None) is not None or (verdict.fault and "hook" in verdict.fault.reason):
                 args, kwargs = made_whole((args, kwargs))
@@ -265,8 +308,9 @@ class Pass:
         given: tuple[tuple, dict],
         layout: Layout,
         main: tuple[Tensor, int] | None = None,
+        call_in: Callable[[Tracer], Callable[..., Any]] | None = None,
     ) -> Verdict:
-        """`main` is a tensor whose dim of tokens is known."""
+        """`main` is a tensor whose dim of tokens is known. `call_in` gives what a trace calls in place of `owner`."""
 
         def options(x: Tensor) -> list[Shard | None]:
             if isinstance(x, Sharded) and x.cut_by is layout:
@@ -292,7 +336,7 @@ class Pass:
         def run(tracer: Tracer, tensors: list[Tensor]) -> Any:
             args, kwargs = _with_attention(partial(_traced_attention, tracer), with_tensors(described, tensors))
             before = leaves((args, kwargs))
-            result = owner(*args, **kwargs)
+            result = (call_in(tracer) if call_in else owner)(*args, **kwargs)
             if list(map(id, before)) != list(map(id, leaves((args, kwargs)))):
                 raise Untraceable("it leaves state for other layers among its arguments")
             return result
@@ -455,8 +499,8 @@ def _without_values(tree: Any) -> Any:
     return mapped(lambda x: x.without_values() if isinstance(x, Sharded) else x, tree)
 
 
-def _result_without_values(verdict: Verdict, otherwise: Any) -> Any:
-    result = otherwise if verdict.whole.result is None else verdict.whole.result
+def _result_without_values(verdict: Verdict) -> Any:
+    result = verdict.whole.result
     return with_tensors(result, [ShapeOnly(Spec.of(x), x.is_floating_point()) for x in tensors_in(result)])
 
 

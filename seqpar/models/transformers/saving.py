@@ -43,13 +43,15 @@ class Saver:
         # The last layer's output, its version, and the way to compute it again.
         self._latest: tuple[Tensor, int, _Recomputed] | None = None
 
-    def around(self, layer: nn.Module, verdict: Verdict) -> Changes:
+    def around(self, layer: nn.Module, verdict: Verdict, has_mixers: bool) -> Changes:
         changes, kind = Changes(), checkpoint_of(self.settings)
         # transformers' own checkpoint would sit inside or around ours, depending on its version.
         if vars(layer).get("gradient_checkpointing"):
             changes.set(layer, "gradient_checkpointing", False)
             kind = "layers" if kind == "off" else kind
             changes.around(layer, "forward", without_checkpoint, layer)
+        # A replay runs at any point of backward, without the changes that the layer had for its call.
+        kind = "layers" if kind == "two_level" and (verdict.changes_inside or has_mixers) else kind
         changes.around(layer, "forward", self._layer, layer, verdict, kind)
         return changes
 
@@ -88,8 +90,7 @@ class Saver:
         with self._offloaded():
             if kind == "off" or not torch.is_grad_enabled() or (kind == "keep_attention" and shards):
                 return run(forward, *args, **kwargs)  # stages keep their inputs and no more
-            # A replay runs at any point of backward, without what gathers the layer's parts.
-            if kind != "two_level" or not args or verdict.changes_inside:
+            if kind != "two_level" or not args:
                 return checkpoint(partial(run, forward), *args, keep_attention=kind == "keep_attention", **kwargs)
         source = latest[2] if latest is not None and _is_unchanged(hidden, *latest[:2]) else _Saved(hidden)
         del latest
@@ -109,6 +110,8 @@ class Saver:
             reason = "the router loss needs results from inside them"
         elif not all(map(is_output_recorder, hooks_inside(layer))):
             reason = "modules inside them have forward hooks (shard whole layers; parallelize before ZeRO-3 starts)"
+        elif verdict.whole.mixes:
+            reason = "they have a convolution, a recurrence or an indexer"
         elif verdict.whole.attends_in_checkpoint:
             reason = "they have a checkpoint of their own, which save_memory makes needless"
         elif not (verdict.is_tileable and can_stage(args, kwargs, verdict.inputs)):

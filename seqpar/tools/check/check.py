@@ -125,6 +125,7 @@ def _split_twin(whole: Any, mesh: Mesh) -> Any:
 
 
 def _text_pairs(whole: Any, length: int, mesh: Mesh) -> Iterator[tuple[str, Pair, Layout]]:
+    from seqpar.models.transformers.mixers import has_mixers
     from seqpar.models.transformers.samples import ordinary_tokens
 
     accepted = inspect.signature(whole.forward).parameters
@@ -137,7 +138,7 @@ def _text_pairs(whole: Any, length: int, mesh: Mesh) -> Iterator[tuple[str, Pair
         if real is not None:
             batch["attention_mask"] = real.long()
         if layout.doc_lens is not None:
-            if "position_ids" not in accepted and not hasattr(whole, "get_base_model"):
+            if "position_ids" not in accepted and not hasattr(whole, "get_base_model") and not has_mixers(whole):
                 continue
             batch["position_ids"] = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in layout.doc_lens])
         if whole.get_output_embeddings() is not None:
@@ -146,6 +147,11 @@ def _text_pairs(whole: Any, length: int, mesh: Mesh) -> Iterator[tuple[str, Pair
         batch = {key: x.to(mesh.device) for key, x in batch.items()}
         if hasattr(whole.config.get_text_config(), "use_cache"):
             batch["use_cache"] = False  # with a cache, transformers does not see packed documents
+        if layout.doc_lens is not None and has_mixers(whole):  # their stock code lets documents see each other
+            batch.pop("labels", None)
+            losses = partial(_text_loss, split, batch, None), partial(_loss_of_documents, whole, batch, layout.doc_lens)
+            yield name, Pair(split, whole, *losses, by_layer=False), layout
+            continue
         yield (
             name,
             Pair(split, whole, partial(_text_loss, split, batch, real), partial(_text_loss, whole, batch, real)),
@@ -166,6 +172,12 @@ def _given_pair(whole: Any, example: Mapping[str, Any], mesh: Mesh) -> tuple[str
         Pair(split, whole, partial(_text_loss, split, batch, real), partial(_text_loss, whole, batch, real)),
         layout,
     )
+
+
+def _loss_of_documents(model: nn.Module, batch: dict[str, Any], documents: Sequence[Sequence[int]]) -> Tensor:
+    rest = {name: x for name, x in batch.items() if not isinstance(x, Tensor)}
+    rows = [ids[None].split(list(lengths), 1) for ids, lengths in zip(batch["input_ids"], documents, strict=True)]
+    return any_loss(torch.cat([torch.cat([model(input_ids=ids, **rest)[0] for ids in row], 1) for row in rows]), None)
 
 
 def _text_loss(model: nn.Module, batch: dict[str, Any], real: Tensor | None) -> Tensor:

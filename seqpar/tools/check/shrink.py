@@ -21,12 +21,13 @@ _AT_MOST = {
     "hidden_size_per_layer_input mamba_chunk_size chunk_size",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
     # Windows must be shorter than the sequences that are tried, or they would hide nothing.
-    6: "sliding_window attention_chunk_size local_attention attention_window_size sliding_window_size",
+    6: "sliding_window attention_chunk_size local_attention attention_window_size sliding_window_size "
+    "index_topk floor_scale",
     EXPERTS: "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num linear_num_key_heads "
     "linear_num_value_heads linear_num_heads index_n_heads swa_num_attention_heads",
     2: "num_experts_per_tok num_experts_per_token moe_topk moe_top_k moe_k top_k_experts swa_num_key_value_heads",
     1: "n_group topk_group first_k_dense_replace num_dense_layers n_groups mamba_n_groups moe_layer_start_index",
-    0: "num_kv_shared_layers num_nextn_predict_layers num_mtp_layers",
+    0: "num_nextn_predict_layers num_mtp_layers",
     VOCAB: "vocab_size vocab_size_per_layer_input entity_vocab_size encoder_hash_byte_group_vocab",
 }
 # Some default configs leave these unset, although their models need them.
@@ -50,6 +51,9 @@ def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
     ]
     # The first layer of each kind; and two at least, so that one layer's output is another's input.
     kept = sorted({kinds.index(kind) for kind in kinds} | set(range(min(2, len(kinds)))))
+    # A layer that shares keys and values takes those of an earlier one of its kind.
+    shared = kept if settings.get("num_kv_shared_layers") else []
+    kept, settings = kept + shared, settings | ({"num_kv_shared_layers": len(shared)} if shared else {})
     special = sorted(
         {value for name, value in settings.items() if _is_token(name) and type(value) is int and value >= VOCAB}
     )
@@ -104,6 +108,8 @@ def _reconcile(small: dict[str, Any]) -> None:
         if heads in small:
             small[heads] = HEADS
             small[size] = (small.get("mamba_d_ssm") or small.get("mamba_expand", 2) * HIDDEN) // HEADS
+    if "expand" in small and "num_heads" in small:
+        small["head_dim"] = small["expand"] * HIDDEN // HEADS
     ropes = small.get("rope_parameters") or {}
     for rope in (ropes, *(value for value in ropes.values() if isinstance(value, dict))):
         if "partial_rotary_factor" in rope and rope["partial_rotary_factor"] < 1:

@@ -1,0 +1,116 @@
+"""Indexed attention, in which an indexer picks the keys of each query. Queries stay home, and nothing is S x S."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from seqpar._runtime.changes import Changes
+from seqpar.layout import Layout, runs_by_rank
+from seqpar.mesh import Mesh
+from seqpar.models.arguments import mapped
+from seqpar.parallel.attention import attend_whole
+from seqpar.parallel.options import Options
+from seqpar.partition.pieces import pieces_of
+from seqpar.partition.spans import blocks
+
+PREPARE, SELECT, MASK = "prepare_indexer_keys", "select_indexer_tokens", "build_attention_mask_from_topk"
+# The scores that exist at one time.
+_CPU_SCORES, _DEVICE_SCORES = 1 << 22, 1 << 28
+
+
+class _HasKeys(Exception):
+    pass
+
+
+def is_indexer(module: nn.Module) -> bool:
+    return hasattr(module, "index_topk") and {PREPARE, SELECT} <= set(
+        _unwrapped(type(module).forward).__code__.co_names
+    )
+
+
+def _unwrapped(function: Any) -> Any:
+    return _unwrapped(function.__wrapped__) if hasattr(function, "__wrapped__") else function
+
+
+def _file_of(indexer: nn.Module) -> dict[str, Any]:
+    return vars(sys.modules[_unwrapped(type(indexer).forward).__module__])
+
+
+def keys_of(indexer: nn.Module, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Tensor:
+    """The indexer's own code, as far as its keys."""
+
+    def stop(keys: Tensor, *_: Any, **__: Any) -> None:
+        raise _HasKeys(keys)
+
+    with Changes() as changes:
+        changes.set(_file_of(indexer), PREPARE, stop)
+        try:
+            return forward(**kwargs)
+        except _HasKeys as found:
+            return found.args[0]
+
+
+def pick(indexer: Any, forward: Callable[..., Any], kwargs: dict[str, Any], layout: Layout) -> Tensor:
+    """[B, S_local, k]. The indexer's own code scores a tile of one document's queries at a time, against its keys."""
+    keys, file = layout.gather(keys_of(indexer, forward, kwargs), 1), _file_of(indexer)
+    prepare, real, rows = file[PREPARE], layout.padding_mask, layout.doc_lens or ((layout.seq_len,),)
+    real = keys.new_ones(keys.shape[:2], dtype=torch.bool) if real is None else real.to(keys.device)
+    picked = keys.new_empty(len(keys), layout.local_len, indexer.index_topk, dtype=torch.int32)
+    given = {name: x for name, x in kwargs.items() if name != "attention_mask" and not name.startswith("cu_seq")}
+    for row, tokens, at, document in pieces_of(
+        runs_by_rank(layout)[layout.mesh.sp_rank], rows * (len(keys) // len(rows))
+    ):
+        span = slice(row, row + 1), slice(document.start, document.stop)
+        counts = F.pad(real[span].cumsum(1), (1, 0))  # the mask in the form that the indexer reads
+        own = prepare(keys[span], counts)
+        for tile in blocks(range(len(tokens)), _tile(keys, getattr(indexer, "n_heads", 1) * len(document))):
+            place = slice(at + tile.start, at + tile.stop)
+
+            def cut(x: Any, row: int = row, place: slice = place) -> Any:
+                has_tokens = isinstance(x, Tensor) and x.ndim > 1 and x.shape[1] == layout.local_len
+                return x[min(row, len(x) - 1), None, place] if has_tokens else x
+
+            with Changes() as changes:
+                changes.set(file, PREPARE, lambda *_, own=own, **__: own)
+                seen = counts[:, : tokens.start - document.start + tile.stop + 1]
+                found = forward(**mapped(cut, given), attention_mask=seen)[0]
+            picked[row, place] = torch.where(found < 0, found, found + document.start)
+    return picked
+
+
+def attend_picked(
+    q: Tensor,
+    compressed: Sequence[Tensor],
+    expand: Callable[..., Any],
+    picked: Tensor,
+    layout: Layout,
+    alone: Mesh,
+    options: Options,
+) -> Tensor:
+    """`expand` makes keys and values of `compressed` [B, n, S_local, H]. Whole ones exist only while this runs."""
+    length, keys = layout.seq_len, Layout(layout.seq_len, mesh=alone)
+
+    def tile(q: Tensor, k: Tensor, v: Tensor, picked: Tensor) -> Tensor:
+        # A pick of -1 stands for none, and falls into a column that is dropped.
+        mask = picked.new_zeros(*picked.shape[:2], length + 1, dtype=torch.bool).scatter_(2, picked.long() + 1, True)
+        return attend_whole(
+            q, k, v, Layout(q.shape[2], mesh=alone), replace(options, attn_mask=mask[:, None, :, 1:]), keys
+        )
+
+    def everything(q: Tensor, picked: Tensor, *compressed: Tensor) -> Tensor:
+        k, v = expand(*(layout.gather(x, 2) for x in compressed))
+        size = _tile(q, len(q) * length)
+        tiles = zip(q.split(size, 2), picked.split(size, 1), strict=True)
+        return torch.cat([checkpoint(tile, part, k, v, own, use_reentrant=False) for part, own in tiles], 2)
+
+    return checkpoint(everything, q, picked, *compressed, use_reentrant=False)
+
+
+def _tile(x: Tensor, scores_per_query: int) -> int:
+    return max((_CPU_SCORES if x.device.type == "cpu" else _DEVICE_SCORES) // scores_per_query, 1)

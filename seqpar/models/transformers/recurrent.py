@@ -1,0 +1,159 @@
+"""transformers' convolutions and recurrences, as calls of `halo` and `scan` around the same kernels.
+
+Each function stands in for the one of that name in a model's file, and gets it as `stock`. So fla, mamba-ssm and
+causal-conv1d are still reached where they are installed.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from seqpar.layout import Layout
+from seqpar.parallel.halo import halo
+
+_BLOCK = 64
+
+
+class Place(Protocol):
+    def layout_of(self, tokens: int) -> Layout: ...
+    def scan(self, fn: Callable[..., Any], *tensors: Tensor, **options: Any) -> Tensor: ...
+
+
+def convolution(
+    place: Place,
+    stock: Callable[..., Tensor],
+    hidden_states: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    **named: Any,
+) -> Tensor:
+    before = (weight.shape[-1] - 1) * named.get("dilation", 1)
+
+    def apply(wide: Tensor) -> Tensor:
+        return stock(wide, weight, bias, activation=activation, **named)[..., before:]
+
+    return halo(hidden_states, place.layout_of(hidden_states.shape[2]), 2, before=before, apply=apply)
+
+
+def delta_rule(
+    place: Place,
+    stock: Callable[..., Any],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    **named: Any,
+) -> tuple[Tensor, None]:
+    """With a gate for each head, or for each of its keys (KDA)."""
+
+    def kernel(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None) -> Any:
+        return stock(q, k, v, g=g, beta=beta, **named | {"initial_state": state, "output_final_state": True})
+
+    return place.scan(kernel, query, key, value, g, beta, values=2), None
+
+
+def mamba2(
+    place: Place,
+    stock: Callable[..., Any],
+    hidden_states: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    chunk_size: int,
+    D: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    **named: Any,
+) -> Tensor:
+    def kernel(C: Tensor, B: Tensor, x: Tensor, dt: Tensor, A: Tensor, D: Any, bias: Any, state: Tensor | None) -> Any:
+        states = {"initial_states": state if state is None else state.mT.contiguous(), "return_final_states": True}
+        y, last = stock(x, dt, A, B, C, chunk_size=chunk_size, D=D, dt_bias=bias, **named | states)
+        return y, last.mT
+
+    return place.scan(kernel, C, B, hidden_states, dt, weights=(A, D, dt_bias), values=2)
+
+
+def mamba(
+    place: Place,
+    stock: Callable[..., Tensor],
+    hidden_states: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    delta_bias: Tensor | None = None,
+    **named: Any,
+) -> Tensor:
+    """Its channels are its heads. Its kernel takes no first state, so no state can be passed."""
+
+    def kernel(x: Tensor, dt: Tensor, B: Tensor, C: Tensor, *rest: Any) -> Tensor:
+        *gate, A, D, bias = rest
+        z = gate[0].mT if gate else None
+        return stock(x.mT, dt.mT, A, B[:, :, 0].mT, C[:, :, 0].mT, D=D, z=z, delta_bias=bias, **named).mT
+
+    tensors = hidden_states.mT, dt.mT, B.mT[:, :, None], C.mT[:, :, None], *([] if z is None else [z.mT])
+    return place.scan(kernel, *tensors, weights=(A, D, delta_bias)).mT
+
+
+def unfused(place: Place, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """A kernel for a whole mixer would do its convolution and scan on the shard. None sends the model the other way."""
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "causal_conv1d_fn": convolution,
+    "torch_chunk_gated_delta_rule": delta_rule,
+    "chunk_kimi_delta_attention": delta_rule,
+    "mamba2_chunk_scan": mamba2,
+    "mamba_selective_scan": mamba,
+    "mamba2_split_conv1d_scan_combined": unfused,
+    "mamba_inner_fn": unfused,
+}
+
+
+def is_lightning(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("LightningAttention") and hasattr(module, "slope_rate")
+
+
+def lightning(
+    place: Place,
+    module: Any,
+    hidden_states: Tensor,
+    position_embeddings: Any = None,
+    attention_mask: Tensor | None = None,
+    *_: Any,
+    **__: Any,
+) -> tuple[Tensor, None]:
+    """It has no function to stand in for, so this takes the place of its forward."""
+    mixed = module.act_fn(module.qkv_proj(hidden_states))
+    mixed = mixed if attention_mask is None else mixed * attention_mask[..., None].to(mixed.dtype)
+    q, k, v = mixed.unflatten(-1, (-1, 3, module.head_dim)).unbind(3)
+    out = place.scan(decayed_attention, q, k, v, weights=[module.slope_rate.flatten()], values=2)
+    return module.out_proj(module.output_gate(hidden_states).sigmoid() * module.norm(out.flatten(2))), None
+
+
+def decayed_attention(q: Tensor, k: Tensor, v: Tensor, rates: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Linear attention whose state shrinks by exp(-rate) at each token. Blocks of tokens are worked on together."""
+    tokens, block, dtype = q.shape[1], min(q.shape[1], _BLOCK), torch.promote_types(q.dtype, torch.float32)
+    lead = -tokens % block  # zeros in front, so that the last block ends at the last token
+    q, k, v = (F.pad(x, (0, 0, 0, 0, lead, 0)).unflatten(1, (-1, block)).permute(0, 1, 3, 2, 4) for x in (q, k, v))
+    steps, rates = torch.arange(block, device=q.device)[:, None], rates.to(dtype)[:, None, None]
+
+    def kept(count: Tensor | int) -> Tensor:
+        return torch.exp(-rates * count)
+
+    within = (q @ k.mT * kept((steps - steps.T).abs()).tril().to(q.dtype)) @ v
+    added = (k * kept(block - 1 - steps).to(k.dtype)).mT @ v
+    state = added.new_zeros(added[:, 0].shape, dtype=dtype) if state is None else state
+    carried = []
+    for number, (queries, new) in enumerate(zip(q.unbind(1), added.unbind(1), strict=True)):
+        skipped = 0 if number else lead
+        carried.append(queries @ state.to(q.dtype) * kept((steps + 1 - skipped).clamp(min=0)).to(q.dtype))
+        state = state * kept(block - skipped) + new
+    return (within + torch.stack(carried, 1)).transpose(2, 3).flatten(1, 2)[:, lead:], state

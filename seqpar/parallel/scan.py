@@ -1,0 +1,269 @@
+"""`seqpar.scan`: a recurrence over the whole sequence, around a kernel that knows one device."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from seqpar._compat.torch import uncompiled
+from seqpar._runtime.agreement import Summary
+from seqpar._runtime.stand_in import traced_as
+from seqpar.collectives.exchange import HEADS, TOKENS, Split, exchange
+from seqpar.collectives.moves import Pieces
+from seqpar.collectives.traffic import note_route, note_sent
+from seqpar.errors import SeqparError
+from seqpar.kernels.partial import wide
+from seqpar.layout import Layout, agree_once, check_layout, is_consecutive, memo, runs_by_rank
+from seqpar.partition.pieces import Piece, Recurrence, batches_of, pieces_of, prefers_state
+from seqpar.partition.runs import Runs, index_of
+from seqpar.partition.spans import spans, split_evenly
+
+_ROUTES = "auto", "heads", "state"
+
+
+@uncompiled
+@traced_as("seqpar_scan")
+def scan(
+    fn: Callable[..., Any],
+    *tensors: Tensor,
+    layout: Layout,
+    weights: Sequence[Tensor | None] = (),
+    values: int | None = None,
+    route: str = "auto",
+) -> Tensor:
+    """This rank's tokens of a causal recurrence over the whole sequence, whose state starts afresh in each document.
+
+    Args:
+        fn: `fn(*tensors, *weights)` runs the recurrence along dim 1 from an empty state, and returns a tensor like its
+            first. It gets any number of rows and a share of the heads, and must treat both alike and apart.
+        tensors: [B, S_local, heads, ...]. One with fewer heads is shared by groups of heads, as keys are in attention.
+        weights: [heads, ...] each. They are cut down to the heads that `fn` gets.
+        values: For a linear recurrence, which of the tensors holds its values, [B, S_local, heads, V]. The first is
+            then its queries, [B, S_local, n, K], and `fn` also takes `state=`, which is None or [B, heads, K, V]. It
+            returns its output, like the values, and the last state. Both must be linear in the values and the first
+            state, column by column, for any V.
+        route: "heads" trades tokens for heads. "state" needs `values`, and sends only states. "auto" takes the cheaper.
+
+    Example:
+        >>> layout = seqpar.Layout(8, doc_lens=[3, 5])
+        >>> sums = seqpar.scan(lambda x: x.cumsum(1), torch.ones(1, layout.local_len, 4), layout=layout)
+        >>> layout.gather(sums, 1)[0, :, 0]
+        tensor([1., 2., 3., 1., 2., 3., 4., 5.])
+    """
+    if not isinstance(layout, Layout):
+        raise SeqparError(f"scan got a {type(layout).__name__} as its layout. Pass a seqpar.Layout.")
+    agree_once(layout, "scan", partial(_describe, tensors, layout, weights, values, route))
+    mesh, heads = layout.mesh, max(x.shape[2] if x.ndim > 2 else 1 for x in tensors)
+
+    def plain(*xs: Tensor | None) -> Tensor:
+        return fn(*xs) if values is None else fn(*xs, state=None)[0]
+
+    if mesh.sp_size == 1:
+        return _by_documents(plain, tensors, weights, layout)
+    if values is not None and route == "auto":
+        width = sum(x.shape[2:].numel() for x in (*tensors, tensors[values]))
+        shape = Recurrence(heads, tensors[0].shape[3], tensors[values].shape[3], width)
+        choose = partial(prefers_state, _pieces(layout, len(tensors[0])), shape, mesh.device.type, mesh.ring_size > 1)
+        route = "state" if heads < mesh.sp_size or memo(layout, ("scan", shape, len(tensors[0])), choose) else "heads"
+    note_route("a recurrence", "state" if route == "state" else "heads")
+    if values is not None and route == "state":
+        return _by_state(fn, tensors, weights, values, layout)
+    if heads < mesh.sp_size:  # some rank would have no head
+        return layout.shard(_by_documents(plain, [layout.gather(x, 1) for x in tensors], weights, layout), 1)
+    return _by_heads(plain, tensors, weights, heads, layout)
+
+
+def _describe(xs: Sequence[Tensor], layout: Layout, weights: Sequence[Any], values: int | None, route: str) -> Summary:
+    if not xs or not all(isinstance(x, Tensor) and x.ndim >= 2 for x in xs):
+        raise SeqparError("scan takes one or more tensors [B, S_local, heads, ...]. Bind all else to its function.")
+    counts = [x.shape[2] if x.ndim > 2 else 1 for x in xs]
+    for x in xs:
+        check_layout("layout", layout, layout.mesh, len(x), x.shape[1])
+    fits = all(w is None or (isinstance(w, Tensor) and w.shape[:1] == (max(counts),)) for w in weights)
+    if not fits or any(not count or max(counts) % count for count in counts) or len({len(x) for x in xs}) > 1:
+        raise SeqparError(
+            f"scan got tensors {[list(x.shape) for x in xs]}. They need one batch size and, in dim 2, head counts "
+            f"that divide the largest. Each of the weights needs those {max(counts)} heads in dim 0."
+        )
+    if route not in _ROUTES or (route == "state" and values is None):
+        raise SeqparError(f"route={route!r} is not open to this scan. Use 'auto', 'heads', or 'state' with values=.")
+    if values is not None and not (
+        values in range(len(xs)) and xs[0].ndim == xs[values].ndim == 4 and counts[values] == max(counts)
+    ):
+        raise SeqparError(
+            f"values={values!r} must be the place of a tensor [B, S, heads, V], after queries [B, S, n, K]."
+        )
+    learned = tuple(x is not None and x.requires_grad and torch.is_grad_enabled() for x in (*xs, *weights))
+    shapes = tuple((len(x), *x.shape[2:], x.dtype) for x in xs)
+    return Summary({"shapes": shapes, "requires_grad": learned, "values": values, "route": route})
+
+
+def _documents(layout: Layout, batch: int) -> Sequence[Sequence[int]]:
+    rows = layout.doc_lens or ((layout.seq_len,),)
+    return rows * (batch // len(rows))
+
+
+def _pieces(layout: Layout, batch: int) -> list[list[Piece]]:
+    return memo(
+        layout, ("pieces", batch), lambda: [pieces_of(runs, _documents(layout, batch)) for runs in runs_by_rank(layout)]
+    )
+
+
+class _Calls(NamedTuple):
+    """Tokens [B, length] as the rows of a few kernel calls."""
+
+    batches: list[list[Piece]]
+    sources: list[Tensor] | None  # for each call, its tokens in the flattened batch; None if one call takes it as it is
+    places: Tensor  # of each token among the flattened outputs
+
+    @classmethod
+    def of(cls, pieces: list[Piece], batch: int, length: int, device: torch.device) -> "_Calls":
+        batches, places = batches_of(pieces), torch.empty(batch, length, dtype=torch.int64, device="cpu")
+        if len(batches) == 1 and len(pieces) == batch:
+            return cls(batches, None, places[:0])
+        sources, done = [], 0
+        for each in batches:
+            starts, sizes = torch.tensor([(p.row * length + p.at, len(p.tokens)) for p in each], device="cpu").T[
+                ..., None
+            ]
+            steps = torch.arange(int(sizes.max()), device="cpu")
+            # A row is filled up with its last token, which comes too late to change a result.
+            sources.append(starts + torch.minimum(steps, sizes - 1))
+            real = (steps < sizes).flatten()
+            places.view(-1)[sources[-1].flatten()[real]] = done + real.nonzero().flatten()
+            done += len(real)
+        return cls(batches, [x.to(device) for x in sources], places.to(device))
+
+    def inputs(self, xs: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+        if self.sources is None:
+            return [xs]
+        order, sizes = (
+            torch.cat([self.places.view(-1)[:0], *(x.flatten() for x in self.sources)]),
+            [x.numel() for x in self.sources],
+        )
+        parts = [x.flatten(0, 1).index_select(0, order).split(sizes) if sizes else () for x in xs]
+        return [[x[call].unflatten(0, index.shape) for x in parts] for call, index in enumerate(self.sources)]
+
+    def output(self, ys: Sequence[Tensor]) -> Tensor:
+        if self.sources is None:
+            return ys[0]
+        return (
+            torch.cat([y.flatten(0, 1) for y in ys])
+            .index_select(0, self.places.flatten())
+            .unflatten(0, self.places.shape)
+        )
+
+
+def _by_documents(fn: Callable[..., Tensor], xs: Sequence[Tensor], weights: Sequence[Any], layout: Layout) -> Tensor:
+    """On tensors that hold the whole sequence."""
+    batch, whole, device = len(xs[0]), (range(layout.seq_len),), xs[0].device
+    calls = memo(
+        layout,
+        ("documents", batch, device),
+        lambda: _Calls.of(pieces_of(whole, _documents(layout, batch)), batch, layout.seq_len, device),
+    )
+    return calls.output([fn(*inputs, *weights) for inputs in calls.inputs(xs)])
+
+
+def _by_heads(
+    fn: Callable[..., Tensor], xs: Sequence[Tensor], weights: Sequence[Any], heads: int, layout: Layout
+) -> Tensor:
+    group, shares = layout.mesh.sp_group, spans(split_evenly(heads, layout.mesh.sp_size))
+    mine, flat = shares[group.rank()], [_four_dims(x) for x in xs]
+    sizes = [heads // x.shape[2] for x in flat]  # of the groups that share a head
+    splits = [Split(layout.shard_lens, [range(s.start // n, -(-s.stop // n)) for s in shares]) for n in sizes]
+    order, whole = _order(layout, xs[0].device), []
+    for x, given, size in zip(exchange(flat, HEADS, splits, group, "scan"), xs, sizes, strict=True):
+        if x.shape[2] > 1 and (mine.start % size or mine.stop % size):  # the share cuts through a group
+            x = x.index_select(2, torch.arange(mine.start, mine.stop, device=x.device) // size - mine.start // size)
+        x = x if order is None else x.index_select(1, order[1])
+        whole.append(x.reshape(*x.shape[: min(given.ndim, 3)], *given.shape[3:]))
+    y = _by_documents(fn, whole, [w if w is None else w[mine.start : mine.stop] for w in weights], layout)
+    y = y if order is None else y.index_select(1, order[0])
+    (out,) = exchange([_four_dims(y)], TOKENS, [Split(layout.shard_lens, shares)], group, "scan.out")
+    return out.reshape(*out.shape[:3], *y.shape[3:])
+
+
+def _four_dims(x: Tensor) -> Tensor:
+    return x.reshape(*x.shape[:2], *(x.shape[2:3] or [1]), x.shape[3:].numel())
+
+
+def _order(layout: Layout, device: torch.device) -> tuple[Tensor, Tensor] | None:
+    """The tokens in the order of the ranks, and the way back."""
+
+    def build() -> tuple[Tensor, Tensor]:
+        runs: Runs = sum(runs_by_rank(layout), ())
+        return (order := index_of(runs, device)), order.argsort()
+
+    return None if is_consecutive(layout) else memo(layout, ("order", device), build)
+
+
+def _by_state(
+    fn: Callable[..., Any], xs: Sequence[Tensor], weights: Sequence[Any], values: int, layout: Layout
+) -> Tensor:
+    """All ranks run their pieces at once from an empty state, and then add what the true one would have given.
+
+    A piece that continues a document gets K more columns, with values of zero and the identity as their state. They
+    come out as what each token reads of the first state, and as the matrix that carries that state to the piece's end.
+    """
+    group, batch, like = layout.mesh.sp_group, len(xs[0]), xs[values]
+    keys, (heads, size), dtype = xs[0].shape[3], like.shape[2:], wide(like.dtype)
+    by_rank = _pieces(layout, batch)
+    calls = memo(
+        layout,
+        ("calls", batch, like.device),
+        lambda: _Calls.of(by_rank[group.rank()], batch, layout.local_len, like.device),
+    )
+
+    def widened(*inputs: Tensor) -> Any:
+        given = [torch.nn.functional.pad(x, (0, keys)) if place == values else x for place, x in enumerate(inputs)]
+        state = torch.nn.functional.pad(torch.eye(keys, dtype=dtype, device=like.device), (size, 0))
+        return fn(*given, *weights, state=state.repeat(len(inputs[0]), heads, 1, 1))
+
+    # Empty slices tie the exchange into every rank's backward pass.
+    tie = sum(x[:0].sum() for x in (*xs, *weights) if x is not None and x.is_floating_point())
+    ys, ends = [], [like.new_zeros(0, heads, keys, size + keys, dtype=dtype) + tie]
+    for pieces, inputs in zip(calls.batches, calls.inputs(xs), strict=True):
+        y, end = (
+            checkpoint(widened, *inputs, use_reentrant=False)
+            if pieces[0].continues
+            else fn(*inputs, *weights, state=None)
+        )
+        ys.append(y)
+        padded = (
+            torch.nn.functional.pad(end[n : n + 1], (0, size + keys - end.shape[3]))
+            for n, p in enumerate(pieces)
+            if p.goes_on
+        )
+        ends += [x.to(dtype) for x in padded]
+    cut = memo(
+        layout, ("cut", batch), lambda: [[p for each in batches_of(own) for p in each if p.goes_on] for own in by_rank]
+    )
+    if not any(cut):
+        return calls.output(ys) if ys else like
+    mine = torch.cat(ends)
+    note_sent(mine.nbytes * (group.size() - 1) * (1 + mine.requires_grad))
+    everyone = Pieces(0, list(map(len, cut)), group).all_gather(mine)
+    states = _states([piece for own in cut for piece in own], everyone, size)
+    for call, pieces in enumerate(calls.batches):
+        if pieces[0].continues:
+            own, reads = ys[call].split([size, keys], 3)
+            first = torch.stack([states[piece.row, piece.tokens.start] for piece in pieces])
+            ys[call] = own + torch.einsum("bsnk,bnkv->bsnv", reads.contiguous(), first.to(reads.dtype))
+    y = calls.output(ys) if ys else like
+    return y + everyone[:0].sum().to(y.dtype)
+
+
+def _states(pieces: list[Piece], ends: Tensor, size: int) -> dict[tuple[int, int], Tensor]:
+    """By row and token, the state before that token. `ends` has each piece's own state beside its carrying matrix."""
+    states: dict[tuple[int, int], Tensor] = {}
+    with torch.autocast(ends.device.type, enabled=False):
+        for piece, end in sorted(zip(pieces, ends.unbind(), strict=True), key=lambda pair: pair[0].tokens.start):
+            state = end[..., :size]
+            if piece.continues:
+                state = state + end[..., size:] @ states[piece.row, piece.tokens.start]
+            states[piece.row, piece.tokens.stop] = state
+    return states

@@ -1,0 +1,162 @@
+"""Models with recurrences, convolutions, shared keys or indexed attention run on shards throughout."""
+
+import sys
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from transformers import AutoConfig
+
+import seqpar
+from seqpar import SeqparWarning
+from seqpar.memory import Settings
+from seqpar.models.transformers import indexed
+from seqpar.tools.check.compare import any_loss
+from seqpar.tools.check.shrink import shrink
+from tests.integrations.families import assert_same_gradients, assert_same_step, text, twins
+from tests.parallel.test_masks import Sizes
+from tests.pool import Ranks
+
+RECURRENT = ["qwen3_5_text", "qwen3_next", "kimi_linear", "nemotron_h", "lfm2", "jamba", "minimax", "mamba", "mamba2"]
+INDEXED = ["deepseek_v32", "glm_moe_dsa"]
+FAMILIES = [*RECURRENT, *INDEXED, "gemma4_text", "gemma3n_text", "llama4_text"]
+SETTINGS = {
+    "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+    "gemma4_text": {"num_kv_shared_layers": 10},
+}
+
+
+def build(family):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {family}")
+    config = shrink(AutoConfig.for_model(family, **SETTINGS.get(family, {})))
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").float().train()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.05)
+    return model
+
+
+def gathered(model):
+    return {
+        name: entry.reason
+        for name, entry in seqpar.explain(model, quiet=True).items()
+        if entry.style == "gather" and "layers" in name
+    }
+
+
+def _exact(mesh, family, length):
+    model, stock = twins(build(family), mesh)
+    for batch in (text("right", length=length), text("left", length=2 * mesh.sp_size)):
+        assert_same_step(model, stock, mesh, batch)
+        assert not gathered(model)
+        model.gradient_checkpointing_enable()
+
+
+@pytest.mark.parametrize("ranks", [2, 3, Ranks(2, ring=2), Ranks(2, lean=True), 4, Ranks(4, ring=2)], ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sample(len(FAMILIES))
+def test_a_family_is_exact_with_padding_and_with_shards_shorter_than_its_convolution(pool, family, ranks):
+    pool.run(ranks, _exact, family, 37)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 3, 4, Ranks(4, ring=2)], ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_is_exact_at_511_tokens(pool, family, ranks):
+    pool.run(ranks, _exact, family, 511)
+
+
+def _packed(mesh, family, route):
+    model, stock = twins(build(family), mesh, route=route)
+    ids, lengths = text(rows=1, length=97)["input_ids"], [40, 3, 54]
+    edges = torch.tensor([0, 40, 43, 97], dtype=torch.int32)
+    positions = {"position_ids": torch.cat([torch.arange(n) for n in lengths])[None]}
+    for marks in (positions, positions | {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges}):
+        got = model(ids, **marks).logits
+        expected = torch.cat([stock(part, use_cache=False).logits for part in ids.split(lengths, 1)], 1)
+        torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+        (any_loss(got, None) + any_loss(expected, None)).backward()
+        assert_same_gradients(model, stock, mesh)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "route"), [(2, "halo"), (3, "ulysses"), (Ranks(2, ring=2), "auto"), (1, "auto")], ids=str
+)
+@pytest.mark.parametrize("family", [*RECURRENT, *INDEXED])
+@pytest.mark.sample(6)
+def test_packed_documents_equal_separate_runs(pool, family, ranks, route):
+    pool.run(ranks, _packed, family, route)
+
+
+def saved_bytes(model, batch):
+    weights, saved = {p.untyped_storage().data_ptr() for p in model.parameters()}, {}
+
+    def note(x):
+        saved[x.untyped_storage().data_ptr()] = x.untyped_storage()
+        return x.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        model(**batch, use_cache=False)
+    return sum(storage.nbytes() for address, storage in saved.items() if address not in weights)
+
+
+def _share(mesh, family):
+    model, stock = twins(build(family), mesh)
+    batch = text(rows=1, length=512)
+    return saved_bytes(model, batch) / saved_bytes(stock, batch)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sample(3)
+def test_a_rank_keeps_its_share_of_the_activations(pool, family, ranks):
+    shares = pool.run(ranks, _share, family)
+    print(f"{family} on {ranks}: {max(shares):.3f}")
+    assert max(shares) <= 1.2 / ranks
+
+
+def _largest(mesh, length):
+    model = seqpar.parallelize(build("deepseek_v32"), Settings(tile_loss=32), mesh=mesh)
+    with mock.patch.object(indexed, "_CPU_SCORES", 1 << 15), Sizes() as seen:
+        model(**text(rows=1, length=length)).loss.backward()
+    return seen.largest
+
+
+def test_indexed_attention_makes_nothing_of_the_length_squared(pool):
+    short, long = (pool.run(2, _largest, length)[0] for length in (200, 2000))
+    assert long <= 12 * short
+    assert long < 2000 * 2000 / 2
+
+
+def _kernels(mesh):
+    model, stock = twins(build("nemotron_h"), mesh)
+    file = sys.modules[type(stock).__module__]
+    before, batch = dict(vars(file)), text(length=12)
+
+    def fused(projected, *args, outproj_weight, **kwargs):
+        return projected[..., : len(outproj_weight)].cumsum(1)
+
+    expected = stock(**batch).loss
+    with (
+        mock.patch("seqpar.models.transformers.mixers.package_of", return_value="transformers"),
+        mock.patch.object(file, "mamba2_split_conv1d_scan_combined", fused),
+        mock.patch.object(file, "mamba2_chunk_scan", mock.Mock(wraps=file.mamba2_chunk_scan)) as kernel,
+        warnings.catch_warnings(action="error", category=SeqparWarning),
+    ):
+        torch.testing.assert_close(model(**batch).loss, expected)
+        assert kernel.called
+        assert stock(**batch).loss != expected
+    # A function of the user's own is not taken for a convolution.
+    with mock.patch.object(file, "causal_conv1d_fn", lambda x, *args, **kwargs: x.flip(2)):
+        with pytest.warns(SeqparWarning, match="flip mixes tokens"):
+            assert_same_step(model, stock, mesh, batch)
+        with pytest.warns(SeqparWarning, match="packed documents may see each other"):
+            model(**text("packed"))
+    assert vars(file) == before
+
+
+def test_the_installed_kernel_is_reached_a_fused_one_is_not_and_other_models_keep_both(pool):
+    pool.run(2, _kernels)
