@@ -79,6 +79,9 @@ def judge(model_type: str, class_name: str, causal: bool) -> tuple[str, ...]:
     except Exception as error:
         return "could not be built", *[""] * len(MODES), f"{type(error).__name__} with no seqpar involved"
     result, note = checked(model, False, 1, None)
+    if result == "WRONG":  # rounding may put a number on the other side of a kink, or of a top-k
+        result, note = checked(model.double(), False, 1, None)
+        note += "; in float64"
     if result != "exact":
         return result, *[""] * len(MODES), note
     ids, mask = ordinary_tokens(model.config, (2, LENGTH)), torch.arange(LENGTH) < torch.tensor([[LENGTH], [15]])

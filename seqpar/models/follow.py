@@ -151,7 +151,7 @@ class _Follower:
         for name in ours.keys() | theirs.keys():
             if name in _SIZES or _plain(ours.get(name)) == _plain(theirs.get(name)):
                 continue
-            if name == "end" and given and _is_whole_slice(step) and _is_whole_slice(twin):
+            if name in ("start", "end") and given and _is_whole_slice(step) and _is_whole_slice(twin):
                 continue
             if any(given) and name_of(step.op) in ("slice", "select", "split", "split_with_sizes"):
                 raise Faulty("mixes", f"{_name(step)} picks tokens by their place")

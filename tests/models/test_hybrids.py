@@ -148,7 +148,7 @@ def _kernels(mesh):
     ):
         torch.testing.assert_close(model(**batch).loss, expected)
         assert kernel.called
-        assert stock(**batch).loss != expected
+        assert stock(**batch, use_cache=False).loss != expected
     # A function of the user's own is not taken for a convolution.
     with mock.patch.object(file, "causal_conv1d_fn", lambda x, *args, **kwargs: x.flip(2)):
         with pytest.warns(SeqparWarning, match="flip mixes tokens"):

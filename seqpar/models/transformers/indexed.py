@@ -1,5 +1,6 @@
 """Indexed attention, in which an indexer picks the keys of each query. Queries stay home, and nothing is S x S."""
 
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ from seqpar._runtime.changes import Changes
 from seqpar.layout import Layout, runs_by_rank
 from seqpar.mesh import Mesh
 from seqpar.models.arguments import mapped
+from seqpar.models.transformers.own_attention import OwnAttention
 from seqpar.parallel.attention import attend_whole
 from seqpar.parallel.options import Options
 from seqpar.partition.pieces import pieces_of
@@ -30,16 +32,12 @@ class _HasKeys(Exception):
 
 def is_indexer(module: nn.Module) -> bool:
     return hasattr(module, "index_topk") and {PREPARE, SELECT} <= set(
-        _unwrapped(type(module).forward).__code__.co_names
+        inspect.unwrap(type(module).forward).__code__.co_names
     )
 
 
-def _unwrapped(function: Any) -> Any:
-    return _unwrapped(function.__wrapped__) if hasattr(function, "__wrapped__") else function
-
-
 def _file_of(indexer: nn.Module) -> dict[str, Any]:
-    return vars(sys.modules[_unwrapped(type(indexer).forward).__module__])
+    return vars(sys.modules[inspect.unwrap(type(indexer).forward).__module__])
 
 
 def keys_of(indexer: nn.Module, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Tensor:
@@ -99,13 +97,15 @@ def attend_picked(
     def tile(q: Tensor, k: Tensor, v: Tensor, picked: Tensor) -> Tensor:
         # A pick of -1 stands for none, and falls into a column that is dropped.
         mask = picked.new_zeros(*picked.shape[:2], length + 1, dtype=torch.bool).scatter_(2, picked.long() + 1, True)
+        if isinstance(options.kernel, OwnAttention):
+            return options.kernel.tile(q, k, v, mask[:, None, :, 1:])
         return attend_whole(
             q, k, v, Layout(q.shape[2], mesh=alone), replace(options, attn_mask=mask[:, None, :, 1:]), keys
         )
 
     def everything(q: Tensor, picked: Tensor, *compressed: Tensor) -> Tensor:
         k, v = expand(*(layout.gather(x, 2) for x in compressed))
-        size = _tile(q, len(q) * length)
+        size = _tile(q, len(q) * length * (q.shape[1] if isinstance(options.kernel, OwnAttention) else 1))
         tiles = zip(q.split(size, 2), picked.split(size, 1), strict=True)
         return torch.cat([checkpoint(tile, part, k, v, own, use_reentrant=False) for part, own in tiles], 2)
 

@@ -66,7 +66,8 @@ def attend(
     if mask is None:  # a layer that runs whole, or a model built from the config of a parallelized one
         return function(module, query, key, value, attention_mask, **kwargs)
     if not is_standard(stock, _file_of(type(module))):
-        own: Any = OwnAttention(function, module, mask.stock if described else lambda: attention_mask, kwargs)
+        is_eager = stock == "eager" and package_of(_stock_function(stock, _file_of(type(module)))) == "transformers"
+        own: Any = OwnAttention(function, module, mask.stock if described else lambda: attention_mask, kwargs, is_eager)
         return mask.attend(
             query, key, value, mask.layout, Options(kernel=own, attn_mask=None if described else attention_mask)
         ).transpose(1, 2).contiguous(), None

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from seqpar._compat.torch import backward_pass_number, is_fake, next_node_number
 from seqpar._compat.tracing import all_eager
 from seqpar._runtime.changes import Changes
-from seqpar.errors import SeqparError
 from seqpar.layout import Layout
 from seqpar.models.apply import autograd_state, resume_in_backward
 from seqpar.models.arguments import tensors_in
@@ -144,7 +143,7 @@ class Mixers:
             expand, compressed = expanded[2:] if expanded and is_as_made else (lambda *kv: kv, (k, v))
             return indexed.attend_picked(q, compressed, expand, picked, layout, self.whole.mesh, options)
 
-        return LayerMask(self.layout, self.how, _no_mask, attend)
+        return LayerMask(self.layout, self.how, lambda: None, attend)
 
 
 def _follows_an_indexer(layer: nn.Module) -> bool:
@@ -155,10 +154,6 @@ def _follows_an_indexer(layer: nn.Module) -> bool:
 def _is_stock(file: dict[str, Any], name: str) -> bool:
     """A function of the user's under the same name may do anything."""
     return name in file and package_of(file[name]) in ("transformers", "kernels")
-
-
-def _no_mask() -> NoReturn:
-    raise SeqparError("Indexed attention cannot use an attention function of your own. Use transformers' 'sdpa'.")
 
 
 def _like_a_fused_kernel(values: int | None, *tensors: Tensor | None, **state: Any) -> Any:

@@ -4,11 +4,12 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from seqpar._compat.torch import torchs_sdpa
-from seqpar.errors import SeqparWarning
+from seqpar.errors import SeqparError, SeqparWarning
 from seqpar.layout import Layout
 from seqpar.models.arguments import Shard, tensors_in, with_tensors
 from seqpar.models.shapes import ShapeOnly, Spec
@@ -23,7 +24,11 @@ PER_TOKEN = "position_ids", "cache_position", "seq_idx", "token_type_ids", "mm_t
 class OwnAttention:
     name = "the model's own"
 
-    def __init__(self, function: Callable[..., Any], module: nn.Module, mask: Callable[[], Any], kwargs: dict) -> None:
+    def __init__(
+        self, function: Callable[..., Any], module: nn.Module, mask: Callable[[], Any], kwargs: dict, is_eager: bool
+    ) -> None:
+        """`is_eager`: it is the model file's own eager function, which takes each query apart."""
+        self.is_eager = is_eager
         self.function, self.module, self.mask, self.kwargs = function, module, mask, kwargs
 
     def other_arguments(self) -> dict[str, Any]:
@@ -32,6 +37,14 @@ class OwnAttention:
 
     def whole(self, q: Tensor, k: Tensor, v: Tensor, kwargs: dict | None = None) -> Tensor:
         return self.function(self.module, q, k, v, self.mask(), **kwargs or self.kwargs)[0].transpose(1, 2)
+
+    def tile(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+        if not self.is_eager:
+            raise SeqparError(
+                "Indexed attention cannot use an attention function of your own. Use transformers' 'sdpa'."
+            )
+        mask = torch.zeros_like(visible, dtype=q.dtype).masked_fill_(~visible, torch.finfo(q.dtype).min)
+        return self.function(self.module, q, k, v, mask, **self.kwargs)[0].transpose(1, 2)
 
     def on_shards(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
         """On a share of the heads, if the function is seen to treat them alike and apart; else on all."""

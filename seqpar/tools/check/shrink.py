@@ -26,7 +26,7 @@ _AT_MOST = {
     EXPERTS: "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num linear_num_key_heads "
     "linear_num_value_heads linear_num_heads index_n_heads swa_num_attention_heads",
     2: "num_experts_per_tok num_experts_per_token moe_topk moe_top_k moe_k top_k_experts swa_num_key_value_heads",
-    1: "n_group topk_group first_k_dense_replace num_dense_layers n_groups mamba_n_groups moe_layer_start_index",
+    1: "n_group num_group topk_group first_k_dense_replace num_dense_layers n_groups mamba_n_groups moe_layer_start_index",
     0: "num_nextn_predict_layers num_mtp_layers",
     VOCAB: "vocab_size vocab_size_per_layer_input entity_vocab_size encoder_hash_byte_group_vocab",
 }
@@ -104,10 +104,18 @@ def _reconcile(small: dict[str, Any]) -> None:
         small |= {"attn_layer_period": 2, "attn_layer_offset": 1}
     if "attn_layer_indices" in small:
         small["attn_layer_indices"] = [1]
-    for heads, size in (("mamba_n_heads", "mamba_d_head"), ("mamba_num_heads", "mamba_head_dim")):
+    for heads, size in (
+        ("mamba_n_heads", "mamba_d_head"),
+        ("mamba_num_heads", "mamba_head_dim"),
+        ("n_mamba_heads", "mamba_headdim"),
+    ):
         if heads in small:
             small[heads] = HEADS
             small[size] = (small.get("mamba_d_ssm") or small.get("mamba_expand", 2) * HIDDEN) // HEADS
+    if small.get("index_kpool") and "index_topk" in small:
+        small["index_topk"] = small["index_kpool"]
+    if "n_mamba_heads" in small and "attention_hidden_size" in small:  # its attention also reads the embeddings
+        small |= {"attention_hidden_size": 2 * HIDDEN, "attention_head_dim": 2 * HEAD_SIZE}
     if "expand" in small and "num_heads" in small:
         small["head_dim"] = small["expand"] * HIDDEN // HEADS
     ropes = small.get("rope_parameters") or {}
