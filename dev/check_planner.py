@@ -19,22 +19,22 @@ from transformers import LlamaConfig
 import seqpar
 from seqpar.tools.bench.measure import watch_memory
 from seqpar.tools.plan import runs
-from seqpar.tools.plan.cluster import Choice, Cluster
+from seqpar.tools.plan.cluster import Arrangement, Cluster
 from seqpar.tools.plan.pretend import fake_job
-from seqpar.tools.plan.search import Planner
+from seqpar.tools.plan.search import Search
 from seqpar.train.engines import choose_engine
 from seqpar.train.loading import build_skeleton
 from seqpar.train.prepare import prepare_model
 from seqpar.train.weights import Weights
 
 SETTINGS = [
-    (Choice(2, 1, 1, "ddp", "none"), 4096),
-    (Choice(2, 1, 1, "fsdp", "keep_attention"), 4096),
-    (Choice(2, 1, 1, "ddp", "layers"), 6144),
-    (Choice(2, 1, 1, "fsdp", "save"), 6144),
-    (Choice(1, 2, 1, "ddp", "none"), 2048),
-    (Choice(1, 2, 1, "fsdp", "layers"), 4096),
-    (Choice(1, 1, 2, "ddp", "save"), 3072),
+    (Arrangement(2, 1, 1, "ddp", "none"), 4096),
+    (Arrangement(2, 1, 1, "fsdp", "keep_attention"), 4096),
+    (Arrangement(2, 1, 1, "ddp", "layers"), 6144),
+    (Arrangement(2, 1, 1, "fsdp", "save"), 6144),
+    (Arrangement(1, 2, 1, "ddp", "none"), 2048),
+    (Arrangement(1, 2, 1, "fsdp", "layers"), 4096),
+    (Arrangement(1, 1, 2, "ddp", "save"), 3072),
 ]
 
 
@@ -45,7 +45,7 @@ def run_of(folder):
 def predict(folder):
     config = run_of(folder)
     with fake_job(2):
-        planner = Planner(config, runs.architecture_of(config), Cluster(2, 1e12, cpu=True))
+        planner = Search(config, runs.architecture_of(config), Cluster(2, 1e12, cpu=True))
         used = [planner.option(*setting).footprint for setting in SETTINGS]
     print(json.dumps([[each.state, each.kept + each.working] for each in used]))
 

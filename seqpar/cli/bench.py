@@ -17,7 +17,7 @@ from seqpar.cli.launch import positive
 from seqpar.errors import SeqparError
 from seqpar.mesh import init
 from seqpar.tools.bench.cases import SLOW, SUITES, Case
-from seqpar.tools.bench.measure import Report, bytes_per_token, measure
+from seqpar.tools.bench.measure import Measurement, bytes_per_token, measure
 
 DEFAULT_NPROC = 2
 
@@ -89,7 +89,7 @@ def _shape(text: str) -> dict[str, int]:
     return dict(zip(("batch", "tokens", "heads", "kv_heads"), sizes, strict=True))
 
 
-def _table(case: Case, report: Report) -> Table:
+def _table(case: Case, report: Measurement) -> Table:
     names = "median ms", "x seqpar", "rounds", "MB sent", "to self", "peak MB"
     caption = "\n".join(f"{name} skipped: {reason}" for name, reason in report.skipped.items())
     table = Table(

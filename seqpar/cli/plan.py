@@ -64,7 +64,7 @@ def preflight(args: argparse.Namespace, nproc: int) -> None:
 def run(args: argparse.Namespace) -> int:
     from seqpar.tools.plan import runs
     from seqpar.tools.plan.pretend import fake_job
-    from seqpar.tools.plan.search import Planner
+    from seqpar.tools.plan.search import Search
 
     rates = args.tflops * 1e12, args.node_link * 1e9, args.network * 1e9, args.host_link * 1e9
     cluster = Cluster(args.devices, args.memory, args.per_node, args.host_memory, args.reserve, *rates, args.cpu)
@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
     if seq_len is not None and not 2 <= seq_len <= (limit or seq_len):
         raise SeqparError(f"The length {seq_len} is outside the model's, which is 2 to {limit or 'any'}. Use another.")
     with fake_job(cluster.devices):
-        planner = Planner(config, architecture, cluster)
+        planner = Search(config, architecture, cluster)
         if seq_len is None:
             found = (planner.longest(name, limit) for name in ("save", "save, offload")[: 1 + (not args.cpu)])
             options = [option for option in found if option is not None]

@@ -63,10 +63,10 @@ class Inbound:
         _drain(self._state.pending)
 
 
-Pending = dict[int, Callable[[], list[Tensor]]]
+Arrival = dict[int, Callable[[], list[Tensor]]]
 
 
-def _drain(pending: Pending) -> None:
+def _drain(pending: Arrival) -> None:
     """A transfer that is dropped would leave its peer waiting. A checkpoint's recomputation can stop at any point."""
     while pending:
         pending.pop(next(iter(pending)))()
@@ -78,7 +78,7 @@ class _Fetching:
     def __init__(self, xs: Sequence[Tensor], chunks: Chunks) -> None:
         self.xs: Sequence[Tensor] = [x.detach() for x in xs]
         self.chunks = chunks
-        self.pending: Pending = {}
+        self.pending: Arrival = {}
 
     def post(self, chunk: int) -> None:
         chunks = self.chunks
@@ -94,7 +94,7 @@ class _Collecting:
     def __init__(self, chunks: Chunks) -> None:
         self.chunks = chunks
         self.into: list[Target] = []
-        self.pending: Pending = {}
+        self.pending: Arrival = {}
 
     def post(self, chunk: int, xs: Sequence[Tensor]) -> None:
         chunks = self.chunks

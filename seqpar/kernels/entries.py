@@ -15,7 +15,7 @@ import numpy as np
 COPIES = 3
 
 
-class Entry(NamedTuple):
+class FlashEntry(NamedTuple):
     """A range that falls lists its tokens backwards, which turns an upper triangle into a causal mask."""
 
     queries: range
@@ -33,7 +33,7 @@ class _Step(IntEnum):
     SLIDE = 4  # one more at the end and one fewer at the start, but narrower than the window
 
 
-def entries(first: np.ndarray, stop: np.ndarray) -> tuple[list[Entry], int]:
+def entries(first: np.ndarray, stop: np.ndarray) -> tuple[list[FlashEntry], int]:
     """Entries that hold each visible pair once, and the window of the causal ones.
 
     Query i sees the keys from first[i] up to stop[i]. It sees at least one, and neither array ever falls.
@@ -45,7 +45,7 @@ def entries(first: np.ndarray, stop: np.ndarray) -> tuple[list[Entry], int]:
     return [entry._replace(causal=causal) if len(entry.queries) == 1 else entry for entry in found], window
 
 
-def _cover(start: int, first: np.ndarray, stop: np.ndarray, window: int) -> Iterator[Entry]:
+def _cover(start: int, first: np.ndarray, stop: np.ndarray, window: int) -> Iterator[FlashEntry]:
     """`start` is the number of the first query."""
     # With keys taken away from one side, it is the queries at one end that see none.
     seeing = np.flatnonzero(stop > first)
@@ -61,7 +61,7 @@ def _cover(start: int, first: np.ndarray, stop: np.ndarray, window: int) -> Iter
     for a, b in pairwise((0, int(edges[len(steps) // 2]), len(first))):
         shared = range(first[b - 1], stop[a])
         if 4 * len(shared) >= stop[b - 1] - first[a]:  # a sliver is not worth another copy of the queries
-            yield Entry(range(start + a, start + b), shared, False)
+            yield FlashEntry(range(start + a, start + b), shared, False)
             yield from _cover(start + a, first[a:b], np.full(b - a, shared.start), window)
             yield from _cover(start + a, np.full(b - a, shared.stop), stop[a:b], window)
         else:
@@ -92,17 +92,17 @@ def _runs(first: np.ndarray, stop: np.ndarray, window: int) -> tuple[np.ndarray,
     return np.array(edges), steps
 
 
-def _of_run(queries: range, keys: range, step: int) -> Iterator[Entry]:
+def _of_run(queries: range, keys: range, step: int) -> Iterator[FlashEntry]:
     if step == _Step.SHRINK:
-        yield Entry(queries[::-1], keys[::-1], True)
+        yield FlashEntry(queries[::-1], keys[::-1], True)
     elif step == _Step.SLIDE:
         # A band too narrow for the launch's window is an upper and a lower triangle, again and again.
         width = len(keys) - len(queries) + 1
         for at in range(0, len(queries), width):
             some = queries[at : at + width]
             middle = at + len(some) - 1
-            yield Entry(some, keys[middle : middle + width], True)
+            yield FlashEntry(some, keys[middle : middle + width], True)
             if len(some) > 1:
-                yield Entry(some[:-1][::-1], keys[at:middle][::-1], True)
+                yield FlashEntry(some[:-1][::-1], keys[at:middle][::-1], True)
     else:
-        yield Entry(queries, keys, step == _Step.CAUSAL)
+        yield FlashEntry(queries, keys, step == _Step.CAUSAL)

@@ -19,7 +19,7 @@ from seqpar.partition.sight import Excerpt
 LENGTH, DROPOUT = 275, 0.25
 
 
-class Case(NamedTuple):
+class Trial(NamedTuple):
     """What decides which code of a library serves a call."""
 
     dtype: torch.dtype
@@ -34,7 +34,7 @@ class Case(NamedTuple):
     ring: bool
 
     @classmethod
-    def of(cls, q: Tensor, k: Tensor, v: Tensor, request: Request) -> "Case":
+    def of(cls, q: Tensor, k: Tensor, v: Tensor, request: Request) -> "Trial":
         mask, bias = request.mask, request.bias
         tensors = q.dtype, q.shape[3], v.shape[3], q.shape[1] != k.shape[1]
         shape = mask.causal, mask.self_attention, mask.q_len == mask.kv_len
@@ -42,7 +42,7 @@ class Case(NamedTuple):
         return cls(*tensors, tuple(sorted(request.features())), *shape, bias_kind, request.ring)
 
 
-def fault_in(kernel: Kernel, case: Case, device: torch.device) -> str | None:
+def fault_in(kernel: Kernel, case: Trial, device: torch.device) -> str | None:
     """What is wrong with `kernel` in this case, if anything. The caller's state is neither seen nor changed."""
 
     def alone() -> str | None:
@@ -100,7 +100,7 @@ def _in_rows(x: Tensor, batch: int) -> Tensor:
     return x[0].unflatten(1, (batch, -1)).transpose(0, 1)
 
 
-def _compare(kernel: Kernel, case: Case, device: torch.device) -> str | None:
+def _compare(kernel: Kernel, case: Trial, device: torch.device) -> str | None:
     mask = _mask(case, device)
     inputs, upstream = _tensors(case, mask)
     asked = case.features
@@ -159,7 +159,7 @@ def _kept_by_dropout(attend: Any, tensors: dict[str, Tensor], request: Request) 
     return torch.cat(weights, -1)[..., :keys].cpu() != 0
 
 
-def _mask(case: Case, device: torch.device) -> Mask:
+def _mask(case: Trial, device: torch.device) -> Mask:
     q_len, kv_len = LENGTH, LENGTH if case.square else LENGTH - 40
     mask = Mask(q_len, kv_len, case.causal, 150 if "window" in case.features else None)
     if "documents or padding" in case.features:
@@ -174,7 +174,7 @@ def _mask(case: Case, device: torch.device) -> Mask:
     return replace(mask, self_attention=case.self_attention, rule=rule if "a mask rule" in case.features else None)
 
 
-def _tensors(case: Case, mask: Mask) -> tuple[dict[str, Tensor], Tensor]:
+def _tensors(case: Trial, mask: Mask) -> tuple[dict[str, Tensor], Tensor]:
     """The tensors of a call by name, and the gradient of its output."""
     heads, kv_heads = (4, 2) if case.grouped else (2, 2)
 

@@ -11,7 +11,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from seqpar._compat.torch import saved_tensor_hooks, uncompiled
 from seqpar._runtime.randomness import draw_seed, seeded
-from seqpar.parallel.ulysses import Attend, detour
+from seqpar.parallel.ulysses import Deferred, detour
 
 T = TypeVar("T")
 
@@ -48,14 +48,14 @@ class _KeptAttention:
     def contexts(self) -> tuple[AbstractContextManager, AbstractContextManager]:
         return _Detour(self, self._record), _Detour(self, self._replay)
 
-    def _record(self, attend: Attend, device: torch.device) -> Sequence[Tensor]:
+    def _record(self, attend: Deferred, device: torch.device) -> Sequence[Tensor]:
         # On a stream of its own, so that skipping it later leaves the same random state.
         with seeded(device, draw_seed()), saved_tensors_hooks(*self._hooks):
             outs = attend()
         self._results.append(([self._hooks[0](x) for x in outs], [x.requires_grad for x in outs]))
         return [x.clone() for x in outs]
 
-    def _replay(self, attend: Attend, device: torch.device) -> Sequence[Tensor]:
+    def _replay(self, attend: Deferred, device: torch.device) -> Sequence[Tensor]:
         draw_seed()
         packed, learned = self._results[self._next]
         self._next += 1
@@ -66,7 +66,7 @@ class _KeptAttention:
 class _Detour(AbstractContextManager):
     """Unlike a generator's context, it can be entered again, for a second backward pass."""
 
-    def __init__(self, owner: _KeptAttention, through: Callable[[Attend, torch.device], Sequence[Tensor]]) -> None:
+    def __init__(self, owner: _KeptAttention, through: Callable[[Deferred, torch.device], Sequence[Tensor]]) -> None:
         self.owner, self.through = owner, through
 
     def __enter__(self) -> None:

@@ -18,7 +18,7 @@ from seqpar._runtime.randomness import draw_seed, seeded
 from seqpar.errors import SeqparError
 from seqpar.layout import Layout
 from seqpar.models.arguments import Shards, likely_shards, tensors_in, with_tensors
-from seqpar.models.trace import signature_of, users_line
+from seqpar.models.functions import signature_of, users_line
 from seqpar.models.verify import Verdict
 
 

@@ -11,8 +11,9 @@ from typing import Any, Literal, NamedTuple
 
 from seqpar._compat.tracing import schema
 from seqpar.models.arguments import PLAIN, Shard, Shards, leaves
+from seqpar.models.functions import NoResult
 from seqpar.models.rules import RESHAPES, Operation, name_of, reshaped, rule_for
-from seqpar.models.trace import NoResult, Seen, Step, Trace
+from seqpar.models.trace import Seen, Step, Trace
 
 _SIZES = {"size", "shape", "stride", "repeats"}
 # These make a tensor of a given size that is the same for every token, or random.

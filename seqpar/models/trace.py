@@ -1,12 +1,8 @@
-"""Recording the operators of one call, on tensors with no values, and leaving the model as it was."""
+"""Recording the operators of one call, on tensors with no values."""
 
 import gc
-import os
-import sys
-import warnings
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -18,29 +14,23 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from seqpar._compat import torch as private
-from seqpar._compat.deepspeed import partitioned_shape
 from seqpar._compat.tracing import (
-    all_eager,
-    autograd_restored,
     function_behind,
     is_checkpoints,
-    reentrant_checkpoints_through,
     schema,
-    tensor_tables,
 )
-from seqpar._compat.transformers import belongs_to_an_engine, forward_under_engines
 from seqpar._runtime.autograd_walk import nodes_behind
 from seqpar._runtime.changes import Changes
-from seqpar._runtime.randomness import host_states, restore_host_states
+from seqpar._runtime.randomness import host_states
 from seqpar.layout import Layout
 from seqpar.models.arguments import PLAIN, Shard, Shards, leaves, mapped, tensors_in, with_tensors
-from seqpar.models.lengths import HUGE, watched_lengths
+from seqpar.models.functions import Communicates, Functions, NoResult, Untraceable, users_line
+from seqpar.models.lengths import watched_lengths
+from seqpar.models.sandbox import sandbox, without_collection
 from seqpar.models.shapes import ShapeOnly, Spec, without_values
 from seqpar.models.state import State
 
 aten = torch.ops.aten
-_LIBRARIES = tuple(os.path.dirname(str(sys.modules[name].__file__)) + os.sep for name in ("torch", "seqpar"))
-_SIZE_QUERIES = Tensor.shape.__get__, Tensor.size, Tensor.numel, Tensor.nelement, Tensor.__len__, torch.numel  # type: ignore[attr-defined]
 _READS = aten._local_scalar_dense.default, aten.is_nonzero.default, aten.equal.default, aten.allclose.default
 
 
@@ -98,18 +88,6 @@ class Trace:
     mixes: set[tuple[str, str]] = field(default_factory=set)  # the modules that call halo or scan, and for what
 
 
-class Untraceable(Exception):
-    """The code does something that a trace cannot follow."""
-
-
-class NoResult(Untraceable):
-    """A trace cannot get to the end of the module, which is no sign that its token dims were guessed wrongly."""
-
-
-class Communicates(Untraceable):
-    pass
-
-
 @private.uncompiled
 def trace(subject: Subject, lengths: Sequence[int], opaque: Mapping[str, str], picks: Sequence[int] = ()) -> Trace:
     """`opaque` gives modules whose insides are not recorded: "gather", "shard", or "skip" for one that is not run.
@@ -119,73 +97,13 @@ def trace(subject: Subject, lengths: Sequence[int], opaque: Mapping[str, str], p
     tracer = Tracer(subject, lengths, opaque, picks)
     with sandbox(subject.module, subject.state, written=tracer.trace.written):
         before = host_states()
-        with _without_collection():
+        with without_collection():
             tracer.run()
             if tracer.alive:  # all that the trace made is still in the youngest generation
                 gc.collect(0)
         tracer.trace.draws_on_host = host_states() != before
         tracer.trace.escaped = sorted(tracer.alive)
     return tracer.trace
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
-@contextmanager
-def sandbox(
-    module: nn.Module | None, state: State, written: list | None = None, weights: bool = False
-) -> Iterator[None]:
-    """A block that no engine, mode or checkpoint sees, and whose side effects are undone. `weights` hides those too."""
-    with ExitStack() as stack:
-        changes = stack.enter_context(Changes())
-        for each in () if module is None else module.modules():
-            _set_aside(each, changes, weights)
-        for table in private.global_hook_tables():
-            for number in [number for number, hook in table.items() if belongs_to_an_engine(hook)]:
-                changes.remove(table, number)
-        saved = state.saved()
-        stack.callback(lambda: (written if written is not None else []).extend(saved.restore()))
-        stack.callback(restore_host_states, host_states())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-        torch.set_autocast_cache_enabled(False)
-        grad = torch.is_grad_enabled()
-        for context in (
-            private.no_modes(),
-            autograd_restored(),
-            torch.inference_mode(False),
-            saved_tensors_hooks(Tensor.detach, lambda x: x),
-            reentrant_checkpoints_through(lambda function, *args: function(*args)),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            stack.enter_context(context)
-        stack.enter_context(torch.set_grad_enabled(grad))
-        stack.enter_context(all_eager())
-        yield
-
-
-def _set_aside(module: nn.Module, changes: Changes, weights: bool) -> None:
-    for name, table in zip(private.HOOK_TABLES, private.hook_tables(module), strict=True):
-        if any(map(belongs_to_an_engine, table.values())):
-            changes.set(module, name, {n: hook for n, hook in table.items() if not belongs_to_an_engine(hook)})
-    while inner := forward_under_engines(module):
-        changes.set(module, "forward", inner)
-    if vars(module).get("gradient_checkpointing"):
-        changes.set(module, "gradient_checkpointing", False)
-    for table in tensor_tables(module):
-        for name, x in [(name, x) for name, x in dict.items(table) if isinstance(x, Tensor)]:
-            if (shape := partitioned_shape(x)) is not None:
-                changes.set(table, name, ShapeOnly(Spec.of(x).resized(shape), x.requires_grad))
-            elif type(x) is Tensor or weights:
-                changes.set(table, name, ShapeOnly(Spec.of(x), x.requires_grad))
 
 
 class Tracer(private.TorchDispatchMode):
@@ -208,7 +126,7 @@ class Tracer(private.TorchDispatchMode):
 
     def run(self) -> None:
         subject = self.subject
-        with Changes() as changes, saved_tensors_hooks(self._pack, self._unpack), self, _Functions(self):
+        with Changes() as changes, saved_tensors_hooks(self._pack, self._unpack), self, Functions(self):
             for path, module in self._modules.items():
                 changes.around_call(module, self.call, path, module)
             try:
@@ -464,44 +382,10 @@ class Tracer(private.TorchDispatchMode):
             raise Communicates("it calls seqpar itself, so it cannot be gathered")
 
 
-class _Functions(TorchFunctionMode):
-    """Sees what is no operator: sizes that are read, hooks on gradients, and memory that is asked for."""
-
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__()
-        self.tracer = tracer
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        tracer, kwargs = self.tracer, kwargs or {}
-        tracer.paths.append((private.next_node_number(), tracer.path))
-        if any(hasattr(kind, "whole") for kind in types):
-            raise Untraceable("it reads tokens that are not among its arguments")
-        if func in (Tensor.data_ptr, Tensor.data.__set__, Tensor.backward, torch.autograd.grad):  # type: ignore[attr-defined]
-            raise Untraceable("it runs code of its own on a tensor's memory or gradient")
-        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
-            raise NoResult(f"it reads the values of a tensor, with {func.__name__}")
-        if func is Tensor.register_hook:
-            if not belongs_to_an_engine(args[1]):
-                tracer.note("gradient hook", ())
-            return torch.utils.hooks.RemovableHandle(OrderedDict())
-        tracer.function = signature_of(func, args, kwargs)
-        result = func(*args, **kwargs)
-        if HUGE in tracer.lengths and func in _SIZE_QUERIES and _is_asked_by_the_model():
-            tracer.trace.looked_at_length |= func is Tensor.__len__ and tracer.watched(result) is not result
-            return torch.Size(map(tracer.watched, result)) if isinstance(result, torch.Size) else tracer.watched(result)
-        return result
-
-
 class _Joined(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, spec: Spec, *sources: Tensor) -> Tensor:
         return ShapeOnly(spec)
-
-
-def signature_of(func: Any, args: tuple, kwargs: dict) -> tuple:
-    """Tells a call of torch's from others of the same function that draw more or fewer random numbers."""
-    sizes = [Spec.of(x).shape if isinstance(x, Tensor) else x for x in leaves((args, kwargs))]
-    return func, *(int.__index__(x) if isinstance(x, int) else x for x in sizes if isinstance(x, int | tuple))
 
 
 def _pieces(op: Any, args: tuple) -> int:
@@ -516,20 +400,3 @@ def _pieces(op: Any, args: tuple) -> int:
 def _like_the_input(module: nn.Module, x: Tensor) -> Tensor:
     spec = Spec.of(x)
     return ShapeOnly(spec.resized((*spec.shape[:-1], getattr(module, "out_features", spec.shape[-1]))), x.requires_grad)
-
-
-def users_line() -> str:
-    frame: Any = sys._getframe(2)
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        if frame.f_code is Tracer.run.__code__:
-            return ""
-        frame = frame.f_back
-    return "" if frame is None else f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-
-
-def _is_asked_by_the_model() -> bool:
-    """Libraries read sizes to check or to cache them, and what they then do shows as operators."""
-    frame: Any = sys._getframe(2)
-    while frame.f_code.co_name in ("__torch_function__", "handle_torch_function", "__len__"):
-        frame = frame.f_back
-    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "seqpar", "einops")

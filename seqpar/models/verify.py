@@ -6,8 +6,9 @@ from typing import Any
 
 from seqpar.models.arguments import Shard, Shards
 from seqpar.models.follow import Fault, Findings, follow
+from seqpar.models.functions import Communicates
 from seqpar.models.lengths import HUGE
-from seqpar.models.trace import Communicates, Subject, Trace, trace
+from seqpar.models.trace import Subject, Trace, trace
 
 # The tokens of each sequence in a call: one, and a second for the keys of cross attention.
 Lengths = tuple[int, ...]

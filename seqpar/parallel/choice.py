@@ -13,7 +13,7 @@ from seqpar._runtime.agreement import Summary, agree, share
 from seqpar.errors import SeqparWarning
 from seqpar.kernels import Kernel, Request, varlen
 from seqpar.kernels.choice import KERNELS, choose
-from seqpar.kernels.trial import Case, fault_in
+from seqpar.kernels.trial import Trial, fault_in
 
 
 class Choice(NamedTuple):
@@ -24,7 +24,7 @@ class Choice(NamedTuple):
 class _Question(NamedTuple):
     """All that a built-in kernel's `supports` depends on, but the device."""
 
-    case: Case
+    case: Trial
     has_holes: bool
     has_keys: bool
     drops_all: bool
@@ -37,7 +37,7 @@ class _Findings(NamedTuple):
     sound: set[str]
 
 
-_findings: dict[tuple[Case, torch.device], _Findings] = {}
+_findings: dict[tuple[Trial, torch.device], _Findings] = {}
 # Apart from the findings, since a rank that has asked alone must still meet its group.
 _agreed: WeakKeyDictionary[ProcessGroup, dict[tuple[_Question, torch.device], Choice]] = WeakKeyDictionary()
 _warned: set[str] = set()
@@ -50,7 +50,7 @@ def choose_together(
     on_host = q.device.type == "cpu" and not varlen.capability(q)
     if wanted != "auto" or on_host or q.is_meta or is_fake(q) or in_fake_mode():
         return Choice(*choose(wanted, q, k, v, request))
-    case, mask = Case.of(q, k, v, request), request.mask
+    case, mask = Trial.of(q, k, v, request), request.mask
     question = _Question(case, varlen.has_holes(mask), bool(mask.segments), request.dropout_p == 1)
     agreed = {} if group is None else _agreed.setdefault(group, {})
     if (question, q.device) in agreed:
@@ -77,7 +77,7 @@ def warn_if_slow(choice: Choice, q: Tensor) -> None:
         _warn_once(f"Attention runs on 'tiled', a slow kernel in Python, since no other serves this call:{reasons}")
 
 
-def _is_sound(kernel: Kernel, case: Case, q: Tensor, findings: _Findings) -> bool:
+def _is_sound(kernel: Kernel, case: Trial, q: Tensor, findings: _Findings) -> bool:
     ours = kernel.name == "tiled" or (kernel.name == "sdpa" and q.device.type == "cpu")
     if ours or kernel.name in findings.sound:
         return True
@@ -88,7 +88,7 @@ def _is_sound(kernel: Kernel, case: Case, q: Tensor, findings: _Findings) -> boo
     return True
 
 
-def _all_take(choice: Choice, case: Case, group: ProcessGroup | None, findings: _Findings) -> bool:
+def _all_take(choice: Choice, case: Trial, group: ProcessGroup | None, findings: _Findings) -> bool:
     """If they do not, the ranks with a faster one learn why the others have passed their kernel over."""
     claim = Summary(case._asdict(), [list(KERNELS).index(choice.kernel.name)])
     taken = [number for (number,) in agree(group, "the choice of a kernel", lambda: claim)]
@@ -101,7 +101,7 @@ def _all_take(choice: Choice, case: Case, group: ProcessGroup | None, findings: 
     return False
 
 
-def _describe(case: Case) -> str:
+def _describe(case: Trial) -> str:
     sizes = " and ".join(map(str, dict.fromkeys((case.size, case.value_size))))
     return ", ".join([str(case.dtype), f"head size {sizes}", *["causal"] * case.causal, *case.features])
 

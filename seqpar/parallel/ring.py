@@ -15,7 +15,7 @@ from seqpar.kernels.partial import differentiable, learned_zeros, merge_into, no
 from seqpar.kernels.protocol import Passes, as_excerpt, as_rows, as_tokens
 from seqpar.mesh import Mesh
 from seqpar.partition.division import Holdings
-from seqpar.partition.ring import Step, in_two, ring_steps
+from seqpar.partition.ring import RingStep, in_two, ring_steps
 from seqpar.partition.spans import as_slice
 
 # More than the rectangles of a step, whose seeds count on from the step's.
@@ -44,10 +44,10 @@ class Ring:
     """One mask's steps on this rank. `members` says which tokens each member holds."""
 
     def __init__(self, mask: Mask, batch: int, members: Holdings, mesh: Mesh, device: torch.device) -> None:
-        def call(number: int, step: Step) -> _Call:
+        def call(number: int, step: RingStep) -> _Call:
             return _Call((slice(None), slice(None), as_slice(step.queries)), mask.excerpted(step.excerpt), number)
 
-        def fetch(number: int, step: Step) -> Fetch | None:
+        def fetch(number: int, step: RingStep) -> Fetch | None:
             idle = not (step.transfer.sent or step.transfer.received)
             return None if idle else Fetch(step.transfer, mesh.sp_group, device, f"ring[{number}]")
 

@@ -20,7 +20,7 @@ from seqpar.partition import routes
 from seqpar.partition.division import Holdings
 from seqpar.partition.routes import Route, RouteName, Widths, own_route
 
-Attend = Callable[[Tensor, Tensor, Tensor, Request], Tensor]
+KernelCall = Callable[[Tensor, Tensor, Tensor, Request], Tensor]
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Path(NamedTuple):
 
     mesh: Mesh
     chunks: int
-    attend: Attend
+    attend: KernelCall
 
 
 def decide(

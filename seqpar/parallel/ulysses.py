@@ -23,9 +23,9 @@ from seqpar.partition.heads import Heads, chunk_heads, regular_runs, split_heads
 # for each stream. All are [B, S, n, H].
 Local = Callable[[Sequence[Tensor], range], Sequence[Tensor]]
 Tokens = tuple[int, ...]
-Attend = Callable[[], Sequence[Tensor]]
+Deferred = Callable[[], Sequence[Tensor]]
 # A checkpoint that keeps attention's results sets this, to run each call or to answer it from what it kept.
-detour: ContextVar[Callable[[Attend, torch.device], Sequence[Tensor]] | None] = ContextVar(
+detour: ContextVar[Callable[[Deferred, torch.device], Sequence[Tensor]] | None] = ContextVar(
     "seqpar_detour", default=None
 )
 

@@ -8,17 +8,17 @@ from seqpar.partition.sight import Excerpt, Sight
 from seqpar.partition.transfer import Transfer
 
 
-class Step(NamedTuple):
+class RingStep(NamedTuple):
     queries: range  # among the member's: from the first that sees any of this step's keys to the last
     excerpt: Excerpt  # those queries, and the keys
     transfer: Transfer  # which brings the keys
 
 
-def ring_steps(sight: Sight, members: Holdings, rank: int, size: int) -> list[Step]:
-    """Those of `rank`, where a member is `size` ranks. Step 0 works on the member's own keys."""
+def ring_steps(sight: Sight, members: Holdings, rank: int, size: int) -> list[RingStep]:
+    """Those of `rank`, where a member is `size` ranks. RingStep 0 works on the member's own keys."""
     member, ranks = rank // size, size * len(members.keys)
     queries, keys = members.queries[member], members.keys[member]
-    steps = [Step(range(count(queries)), Excerpt(sight.batch, queries, keys), Transfer({}, {}, 0, 0))]
+    steps = [RingStep(range(count(queries)), Excerpt(sight.batch, queries, keys), Transfer({}, {}, 0, 0))]
     seen = sight.keys_of(queries)
     for distance in range(size, ranks, size):
         ahead, behind = (rank + distance) % ranks, (rank - distance) % ranks
@@ -28,11 +28,11 @@ def ring_steps(sight: Sight, members: Holdings, rank: int, size: int) -> list[St
         span = range(seeing[0].start, seeing[-1].stop) if seeing else range(0)
         received: dict[int, Runs] = {behind: (range(count(coming)),)} if coming else {}
         transfer = Transfer({ahead: sent} if sent else {}, received, count(keys), count(coming))
-        steps.append(Step(span, Excerpt(sight.batch, portion(queries, span), coming), transfer))
+        steps.append(RingStep(span, Excerpt(sight.batch, portion(queries, span), coming), transfer))
     return steps
 
 
-def in_two(step: Step) -> list[Step]:
+def in_two(step: RingStep) -> list[RingStep]:
     """The step for its earlier and for its later queries."""
     middle = len(step.queries) // 2
     return [

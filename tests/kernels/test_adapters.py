@@ -14,7 +14,7 @@ from torch._subclasses import FakeTensorMode
 import seqpar
 from seqpar.kernels import Mask, Request, packages, varlen
 from seqpar.kernels.choice import KERNELS, choose
-from seqpar.kernels.trial import Case, fault_in
+from seqpar.kernels.trial import Trial, fault_in
 from seqpar.partition.sight import Excerpt
 from tests.kernels.local import PROBLEMS, InExcerpts, assert_kernel_matches, request_for
 from tests.kernels.stand_ins import EARLY_CUTE, PARAMETERS, VERSIONS, on_a_gpu, with_parameters
@@ -93,7 +93,7 @@ def test_both_passes_drop_the_same_weights(name, ring):
     request = Request(Mask(8, 8, True, None, ((3, 5),), ((3, 5),)), 1.0, dropout_p=0.1, ring=ring)
     with on_a_gpu():
         assert KERNELS[name].supports(x, x, x, request) is True
-        assert fault_in(KERNELS[name], Case.of(x, x, x, request), x.device) is None
+        assert fault_in(KERNELS[name], Trial.of(x, x, x, request), x.device) is None
 
 
 def test_an_excerpts_dropout_follows_its_seed_and_leaves_the_generator_alone():

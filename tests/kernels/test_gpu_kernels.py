@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from seqpar.kernels.choice import KERNELS
-from seqpar.kernels.trial import Case, fault_in
+from seqpar.kernels.trial import Trial, fault_in
 from tests.kernels.local import PROBLEMS, InExcerpts, assert_kernel_matches, request_for
 
 pytestmark = pytest.mark.gpu
@@ -28,7 +28,7 @@ def test_backward_uses_the_forwards_dropout_mask(name, ring):
     request = request_for(64, dropout_p=0.5, ring=ring)
     if (verdict := KERNELS[name].supports(x, x, x, request)) is not True:
         pytest.skip(verdict)
-    assert fault_in(KERNELS[name], Case.of(x, x, x, request), x.device) is None
+    assert fault_in(KERNELS[name], Trial.of(x, x, x, request), x.device) is None
 
 
 @pytest.mark.parametrize("size", [72, 96, 256, 512])

@@ -17,7 +17,7 @@ from seqpar import Layout, SeqparWarning
 from seqpar.kernels import Mask, Request
 from seqpar.kernels.choice import KERNELS
 from seqpar.kernels.dense import plain_attention
-from seqpar.kernels.trial import Case, fault_in
+from seqpar.kernels.trial import Trial, fault_in
 from seqpar.parallel import choice
 from seqpar.parallel.choice import Choice, choose_together, warn_if_slow
 from tests.kernels.local import PROBLEMS, assert_kernel_matches, request_for, request_of
@@ -29,7 +29,7 @@ from tests.strategies import Problem, masked
 
 CPU = torch.device("cpu")
 X = torch.empty(1, 2, 8, 64, dtype=torch.bfloat16)
-PLAIN = Case.of(X, X, X, request_for(8))
+PLAIN = Trial.of(X, X, X, request_for(8))
 
 
 class Off:

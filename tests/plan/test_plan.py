@@ -10,10 +10,10 @@ import seqpar
 from seqpar.cli import main
 from seqpar.memory.offloading import Offloader
 from seqpar.tools.plan import advice, runs
-from seqpar.tools.plan.cluster import Choice, Cluster
+from seqpar.tools.plan.cluster import Arrangement, Cluster
 from seqpar.tools.plan.pretend import Ledger, fake_job
-from seqpar.tools.plan.search import Planner
-from seqpar.tools.plan.tracing import Tracer
+from seqpar.tools.plan.search import Search
+from seqpar.tools.plan.tracing import MemoryTracer
 from seqpar.train.config_file import load_config
 from seqpar.train.loading import load_architecture
 from seqpar.train.prepare import memory_settings
@@ -57,8 +57,8 @@ def test_four_fake_layers_predict_the_tensors_of_eight_real_ones(pool, tmp_path,
     config, _ = runs.starting_run(str(tmp_path), [], on_cpu=True)
     seqpar.destroy()
     with fake_job(2):
-        planner = Planner(config, runs.architecture_of(config), Cluster(2, 1e9, cpu=True))
-        option = planner.option(Choice(2 // ring, ring, 1, "ddp", memory), 2048)
+        planner = Search(config, runs.architecture_of(config), Cluster(2, 1e9, cpu=True))
+        option = planner.option(Arrangement(2 // ring, ring, 1, "ddp", memory), 2048)
     used = option.footprint
     assert used.kept + used.working == pytest.approx(pool.run(2, _real_peak, option.config, ring)[0], rel=0.1)
     assert used.state == 16 * sum(p.numel() for p in planner.tracer.whole.parameters())
@@ -70,8 +70,8 @@ def test_a_window_is_planned_on_its_own_route(tmp_path):
     config, _ = runs.starting_run(str(tmp_path / "window"), ["data.seq_len=2048"], on_cpu=True)
     forced = config.model_copy(update={"parallel": config.parallel.model_copy(update={"route": "ulysses"})})
     with fake_job(2):
-        clock = Planner(config, runs.architecture_of(config), Cluster(2, 1e9, cpu=True)).clock
-    auto, ulysses = (clock.cost(Choice(2, 1, 1, "ddp", "none"), each, 1) for each in (config, forced))
+        clock = Search(config, runs.architecture_of(config), Cluster(2, 1e9, cpu=True)).clock
+    auto, ulysses = (clock.cost(Arrangement(2, 1, 1, "ddp", "none"), each, 1) for each in (config, forced))
     assert (auto.routes, ulysses.routes) == (("halo",), ("ulysses",))
     layers, head_bytes = 2, 2 * 32 * 4
     assert ulysses.sent - auto.sent == layers * head_bytes * (2048 * 2 - 63)
@@ -93,7 +93,7 @@ def test_the_longest_sequence_fills_the_memory_and_becomes_a_run(plan, tmp_path)
     assert 0.97 * 90e6 < best["bytes"]["total"] <= 90e6
     config = load_config(str(tmp_path / "run.yaml"))
     with fake_job(2):
-        traced = Tracer(config, runs.architecture_of(config), Cluster(2, 1e8, cpu=True)).trace(config)
+        traced = MemoryTracer(config, runs.architecture_of(config), Cluster(2, 1e8, cpu=True)).trace(config)
     assert 0.97 * 90e6 < traced.total <= 90e6
     assert (config.data.seq_len, config.parallel.sp, config.memory.save) == (best["seq_len"], 2, True)
     assert load_architecture(config).max_position_embeddings >= best["seq_len"] > 2048

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from seqpar.models.graph.capture import Captured
-from seqpar.models.graph.nodes import Frame, Split, example, operands, shape
+from seqpar.models.graph.nodes import Frame, GraphSplit, example, operands, shape
 from seqpar.models.graph.strategies import RESULT, Strategy, sequence_in, strategy_for
 from seqpar.models.graph.watch import ATTENTION, DROPOUT
 
@@ -33,14 +33,16 @@ class Needs:
     """The forms in which one node's value is wanted."""
 
     whole_for: list[Node]  # the users that want all of it
-    parts: dict[Split, Strategy | None]  # each with the strategy to compute it alone, or None to cut it from the whole
+    parts: dict[
+        GraphSplit, Strategy | None
+    ]  # each with the strategy to compute it alone, or None to cut it from the whole
 
 
 def follow(captured: Captured) -> dict[Node, Strategy]:
     """The nodes that run on shards, each with its strategy."""
     sharded: dict[Node, Strategy] = {}
     # Where the tokens are, also in tensors that are whole.
-    tokens = {node: Split(dim, Frame(captured.length)) for node, dim in captured.token_dims.items()}
+    tokens = {node: GraphSplit(dim, Frame(captured.length)) for node, dim in captured.token_dims.items()}
 
     def gathered_elements(node: Node, strategy: Strategy) -> int:
         moved = [
@@ -72,31 +74,31 @@ def follow(captured: Captured) -> dict[Node, Strategy]:
     return sharded
 
 
-def held(sharded: dict[Node, Strategy], node: Node) -> Split | None:
+def held(sharded: dict[Node, Strategy], node: Node) -> GraphSplit | None:
     """How a node's value is split, if it exists only in shards."""
     return sharded[node].result if node in sharded else None
 
 
-def _guess(node: Node, captured: Captured) -> Split | None:
+def _guess(node: Node, captured: Captured) -> GraphSplit | None:
     """Any guess is safe: it only proposes where to cut a whole tensor, and the rules decide if that may be done."""
     for dim, size in enumerate(shape(node)):
         factor, rest = size.as_content_primitive()
         if (frame := sequence_in(rest, captured.length)) is not None and factor.is_Integer:
-            return Split(dim, frame, outer=int(factor))
+            return GraphSplit(dim, frame, outer=int(factor))
     return None
 
 
 def trace_needs(
     nodes: list[Node],
     sharded: dict[Node, Strategy],
-    wanted: Iterable[tuple[Node, Split | None]],
+    wanted: Iterable[tuple[Node, GraphSplit | None]],
     given: Iterable[Node] = (),
 ) -> dict[Node, Needs]:
     """What it takes to have the `wanted` values. The masks of the attention nodes in `given` come from elsewhere."""
     needs: dict[Node, Needs] = {}
     given = set(given)
 
-    def want(node: Node, split: Split | None, user: Node) -> None:
+    def want(node: Node, split: GraphSplit | None, user: Node) -> None:
         need = needs.setdefault(node, Needs([], {}))
         if split is None or held(sharded, node) not in (None, split):
             need.whole_for.append(user)
@@ -133,7 +135,7 @@ def is_known_number(node: Node) -> bool:
     return node.target in SIZE_QUERIES
 
 
-def _strategy_for_part(node: Node, split: Split, sharded: dict[Node, Strategy]) -> Strategy | None:
+def _strategy_for_part(node: Node, split: GraphSplit, sharded: dict[Node, Strategy]) -> Strategy | None:
     """How to compute only a part of a tensor that could be had whole."""
     # A second run of dropout would drop other units.
     if node.op != "call_function" or node.target in (DROPOUT, ATTENTION):

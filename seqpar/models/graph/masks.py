@@ -14,7 +14,7 @@ from seqpar.collectives.moves import all_reduce
 from seqpar.layout import Layout, in_order_of
 from seqpar.models.graph.capture import Captured
 from seqpar.models.graph.follow import is_known_number, trace_needs
-from seqpar.models.graph.nodes import Frame, Split, is_random, operands, shape, source_of
+from seqpar.models.graph.nodes import Frame, GraphSplit, is_random, operands, shape, source_of
 from seqpar.models.graph.patterns import Pattern, add_rows, empty_outline, is_odd, recognize
 from seqpar.models.graph.rewrite import Writer
 from seqpar.models.graph.runtime import Reading
@@ -45,7 +45,7 @@ def readable_masks(captured: Captured, sharded: dict[Node, Strategy], learned: s
 class MaskReader:
     def __init__(self, captured: Captured, mask: Node) -> None:
         nodes, self.frame = list(captured.module.graph.nodes), Frame(shape(mask)[-1])
-        by_rows = Split(len(shape(mask)) - 2, self.frame)
+        by_rows = GraphSplit(len(shape(mask)) - 2, self.frame)
         needs = trace_needs(nodes, {}, [(mask, by_rows)])
         self._rows = Writer(captured, {}, {}).write(needs, [(mask, by_rows)])
         self._whole = Writer(captured, {}, {}).write(trace_needs(nodes, {}, [(mask, None)]), [(mask, None)])

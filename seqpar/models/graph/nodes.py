@@ -26,7 +26,7 @@ class Frame:
 
 
 @dataclass(frozen=True)
-class Split:
+class GraphSplit:
     """A tensor's `dim` is [outer, the tokens of `frame`, inner] flattened, and each rank holds its own tokens."""
 
     dim: int
@@ -34,7 +34,7 @@ class Split:
     outer: int = 1
     inner: int = 1
 
-    def at(self, dim: int) -> "Split":
+    def at(self, dim: int) -> "GraphSplit":
         return replace(self, dim=dim)
 
     @property

@@ -15,7 +15,17 @@ from seqpar._compat.tracing import evaluate, schema
 from seqpar.models.graph import runtime
 from seqpar.models.graph.capture import Captured
 from seqpar.models.graph.follow import Needs, held, is_known_number
-from seqpar.models.graph.nodes import Frame, Split, argument, checkpoint_of, example, mutates, operands, shape, size_of
+from seqpar.models.graph.nodes import (
+    Frame,
+    GraphSplit,
+    argument,
+    checkpoint_of,
+    example,
+    mutates,
+    operands,
+    shape,
+    size_of,
+)
 from seqpar.models.graph.strategies import EXTREMES, RANKED_EXTREMES, SUMS, Strategy, operation
 from seqpar.models.graph.watch import ATTENTION, DROPOUT
 
@@ -31,7 +41,7 @@ _ANYWHERE: dict[Any, Any] = {
 }
 
 
-def place(split: Split) -> runtime.Place:
+def place(split: GraphSplit) -> runtime.TokenPlace:
     return split.dim, split.outer, split.inner
 
 
@@ -53,12 +63,12 @@ class Writer:
         self._tensors, self._length, self._shares, self._masks = map(
             self.graph.placeholder, ("tensors", "length", "shares", "masks")
         )
-        self._values: dict[tuple[Node, Split | None], Any] = {}
+        self._values: dict[tuple[Node, GraphSplit | None], Any] = {}
         self._numbers: dict[tuple[sympy.Basic, int | None], Any] = {}
         self._meta: dict[str, Any] = {}
         self._places = {node: i for i, node in enumerate(captured.module.graph.find_nodes(op="placeholder"))}
 
-    def write(self, needs: Mapping[Node, Needs], results: Iterable[tuple[Any, Split | None]]) -> fx.GraphModule:
+    def write(self, needs: Mapping[Node, Needs], results: Iterable[tuple[Any, GraphSplit | None]]) -> fx.GraphModule:
         for node in self.captured.module.graph.nodes:
             if node in needs:
                 self._meta = {"checkpoint": checkpoint_of(node), "like": _likeness(node)}
@@ -131,7 +141,7 @@ class Writer:
         shares = [self._share(split) for split in strategy.operands[:2] if split is not None]
         return self._call(runtime.attend, *qkv, mask, causal, scale, dropout_p, *shares)
 
-    def _reduction(self, node: Node, args: list, split: Split) -> Node:
+    def _reduction(self, node: Node, args: list, split: GraphSplit) -> Node:
         share, target = self._share(split), node.target
         if target in (aten.mm.default, aten.bmm.default):
             return self._call(runtime.total, self._call(target, *args), share)
@@ -152,7 +162,7 @@ class Writer:
             terms = self._call(math.prod, [self._number(shape(operands(node)[0])[split.dim]), *sizes])
         return self._call(runtime.add_up, args[0], share, dims, keepdim, result.dtype, terms)
 
-    def _arguments(self, node: Node, splits: Iterable[Split | None]) -> tuple[list, dict]:
+    def _arguments(self, node: Node, splits: Iterable[GraphSplit | None]) -> tuple[list, dict]:
         forms = iter(splits)
         args, kwargs = fx.map_arg(
             (node.args, node.kwargs), lambda x: self._values[x, None if example(x) is None else next(forms)]
@@ -167,12 +177,12 @@ class Writer:
     def _input(self, node: Node) -> Node:
         return self._call(operator.getitem, self._tensors, self._places[node])
 
-    def _share(self, split: Split) -> Node:
+    def _share(self, split: GraphSplit) -> Node:
         if split.frame not in self.frames:
             self.frames.append(split.frame)
         return self._call(operator.getitem, self._shares, self.frames.index(split.frame))
 
-    def _local_size(self, split: Split) -> Node:
+    def _local_size(self, split: GraphSplit) -> Node:
         return self._call(operator.mul, self._call(runtime.count, self._share(split)), split.outer * split.inner)
 
     def _number(self, expression: sympy.Expr) -> Any:

@@ -14,7 +14,7 @@ from seqpar.parallel.attention import attention
 from seqpar.parallel.compiled import attention_body, dropout_by_rank, opaque_attention
 
 # Where the tokens are in a tensor: the dim, and the sizes that are flattened into it before and after them.
-Place = tuple[int, int, int]
+TokenPlace = tuple[int, int, int]
 
 
 class Share:
@@ -45,17 +45,17 @@ def count(share: Share) -> int:
     return share.positions.shape[0]
 
 
-def _opened(x: Tensor, place: Place) -> Tensor:
+def _opened(x: Tensor, place: TokenPlace) -> Tensor:
     dim, outer, inner = place
     return x.unflatten(dim, (outer, x.shape[dim] // (outer * inner), inner))
 
 
-def shard(x: Tensor, share: Share, place: Place) -> Tensor:
+def shard(x: Tensor, share: Share, place: TokenPlace) -> Tensor:
     dim = place[0]
     return _opened(x, place).index_select(dim + 1, share.positions).flatten(dim, dim + 2)
 
 
-def gather(x: Tensor, share: Share, place: Place) -> Tensor:
+def gather(x: Tensor, share: Share, place: TokenPlace) -> Tensor:
     layout, dim, x = share.layout, place[0] + 1, _opened(x, place)
     if share.rows is not None:
         x = x.new_zeros(*x.shape[:dim], layout.local_len, *x.shape[dim + 1 :]).index_copy(dim, share.rows, x)

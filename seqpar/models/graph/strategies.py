@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from seqpar.models import rules
-from seqpar.models.graph.nodes import Frame, Split, argument, example, is_random, mutates, operands, shape, size_of
+from seqpar.models.graph.nodes import Frame, GraphSplit, argument, example, is_random, mutates, operands, shape, size_of
 from seqpar.models.graph.watch import ATTENTION
 
 aten = torch.ops.aten
@@ -26,8 +26,8 @@ RESULT = -1
 class Strategy:
     """One way to run an operation on shards. None stands for a whole tensor."""
 
-    operands: tuple[Split | None, ...]
-    result: Split | None
+    operands: tuple[GraphSplit | None, ...]
+    result: GraphSplit | None
     kind: str = "per token"  # or "shift", "reduction", "attention"
 
 
@@ -40,7 +40,7 @@ _REDUCIBLE = *SUMS, *EXTREMES, aten.mm.default, aten.bmm.default
 _SIZED = "native_group_norm", "empty_strided", "_reshape_alias"
 
 
-def strategy_for(node: Node, index: int, split: Split) -> Strategy | None:
+def strategy_for(node: Node, index: int, split: GraphSplit) -> Strategy | None:
     """`index` says which of the node's operands, or RESULT, is split."""
     if not has_rule(node) or mutates(node) or node.meta.get("gathered") is not None:
         return None
@@ -72,7 +72,7 @@ def operation(node: Node) -> rules.Operation:
     return rules.Operation(node.target, node.args, node.kwargs, list(map(shape, tensors)), dtypes, shape(node))
 
 
-def _match(names: rules.DimNames | None, index: int, split: Split, reducible: bool = False) -> Strategy | None:
+def _match(names: rules.DimNames | None, index: int, split: GraphSplit, reducible: bool = False) -> Strategy | None:
     if names is None or (name := names[index][split.dim]) is None:
         return None
     *inputs, result = (split.at(list(each).index(name)) if name in each else None for each in names)
@@ -87,7 +87,7 @@ def _whole_ratio(a: sympy.Expr, b: sympy.Expr) -> int | None:
     return int(ratio) if ratio.is_Integer and ratio > 0 else None
 
 
-def _reshape(node: Node, index: int, split: Split) -> Strategy | None:
+def _reshape(node: Node, index: int, split: GraphSplit) -> Strategy | None:
     old, new = (shape(operands(node)[0]), shape(node))[:: -1 if index == RESULT else 1]
     if node.target is aten.view.dtype or any(
         size.free_symbols - split.frame.length.free_symbols for size in (*old, *new)
@@ -95,11 +95,11 @@ def _reshape(node: Node, index: int, split: Split) -> Strategy | None:
         return None
     if (found := rules.reshaped(old, new, split.dim, split.outer, split.frame.extent, _whole_ratio)) is None:
         return None
-    other = Split(found[0], split.frame, *found[1:])
+    other = GraphSplit(found[0], split.frame, *found[1:])
     return Strategy((other,), split) if index == RESULT else Strategy((split,), other)
 
 
-def _shift(node: Node, index: int, split: Split) -> Strategy | None:
+def _shift(node: Node, index: int, split: GraphSplit) -> Strategy | None:
     first = size_of(argument(node, "start") or 0)
     last = sympy.expand(shape(operands(node)[0])[split.dim] - first - shape(node)[split.dim])
     if argument(node, "step") != 1 or not (first.is_Integer and last.is_Integer and first >= 0 and last >= 0):
@@ -117,11 +117,11 @@ def sequence_in(size: sympy.Expr, length: sympy.Expr) -> Frame | None:
     return Frame(size) if size.free_symbols and size.free_symbols == length.free_symbols else None
 
 
-def _attention(node: Node, index: int, split: Split) -> Strategy | None:
+def _attention(node: Node, index: int, split: GraphSplit) -> Strategy | None:
     q, k, _, *mask = operands(node)
     frames = [sequence_in(shape(x)[2], split.frame.length) for x in (q, k)]
     if split.dim == 2 and index in (0, 1, 2) and frames[0] and frames[1]:
-        queries, keys = Split(2, frames[0]), Split(2, frames[1])
+        queries, keys = GraphSplit(2, frames[0]), GraphSplit(2, frames[1])
         return Strategy((queries, keys, keys, *[None] * len(mask)), queries, "attention")
     if argument(node, "dropout_p"):
         return None

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -45,7 +45,7 @@ def _files_of(kind: type) -> tuple[dict[str, Any], ...]:
 
 
 def has_mixers(module: nn.Module) -> bool:
-    return any(_files_of(type(each)) or recurrent.is_lightning(each) for each in module.modules())
+    return any(_files_of(cast(Any, type(each))) or recurrent.is_lightning(each) for each in module.modules())
 
 
 class Mixers:
@@ -58,7 +58,7 @@ class Mixers:
         self._autograd, self._is_recomputed = autograd_state(), False
         self._expanded: tuple | None = None  # keys and values, and how they were made
         self._has_picked = False
-        files = {id(file): file for module in layer.modules() for file in _files_of(type(module))}.values()
+        files = {id(file): file for module in layer.modules() for file in _files_of(cast(Any, type(module)))}.values()
         names = *recurrent.FUNCTIONS, indexed.MASK
         self._functions = [(file, name) for file in files for name in names if _is_stock(file, name)]
         self._modules = [each for each in layer.modules() if package_of(inspect.unwrap(each.forward)) == "transformers"]

@@ -24,8 +24,8 @@ from seqpar.memory.tiles import gather_as_one
 from seqpar.mesh import Mesh, for_heads, resolve
 from seqpar.models.plan import Entry, Plan, checked_overrides
 from seqpar.models.planner import Planner
+from seqpar.models.sandbox import sandbox
 from seqpar.models.state import State
-from seqpar.models.trace import sandbox
 from seqpar.models.transformers import batch, results
 from seqpar.models.transformers.anatomy import Anatomy
 from seqpar.models.transformers.compiled import CompiledLayer
@@ -275,4 +275,5 @@ class ParallelModel:
             mesh = replace(mesh, overlap=self.memory.head_chunks)
         settings |= {"has_labels": kwargs.get("labels") is not None, "keeps_shards": self._keeps_shards}
         stock = stock_behind(attention_name(self.anatomy.config))
-        return Pass(self.anatomy, self.planner, mesh, self.how, self.memory, stock, **settings)
+        settings |= {"planner": self.planner, "how": self.how, "memory": self.memory}
+        return Pass(anatomy=self.anatomy, mesh=mesh, implementation=stock, **settings)

@@ -17,13 +17,13 @@ from seqpar.parallel.halo import halo
 _BLOCK = 64
 
 
-class Place(Protocol):
+class Site(Protocol):
     def layout_of(self, tokens: int) -> Layout: ...
     def scan(self, fn: Callable[..., Any], *tensors: Tensor, **options: Any) -> Tensor: ...
 
 
 def convolution(
-    place: Place,
+    place: Site,
     stock: Callable[..., Tensor],
     hidden_states: Tensor,
     weight: Tensor,
@@ -40,7 +40,7 @@ def convolution(
 
 
 def delta_rule(
-    place: Place,
+    place: Site,
     stock: Callable[..., Any],
     query: Tensor,
     key: Tensor,
@@ -58,7 +58,7 @@ def delta_rule(
 
 
 def mamba2(
-    place: Place,
+    place: Site,
     stock: Callable[..., Any],
     hidden_states: Tensor,
     dt: Tensor,
@@ -79,7 +79,7 @@ def mamba2(
 
 
 def mamba(
-    place: Place,
+    place: Site,
     stock: Callable[..., Tensor],
     hidden_states: Tensor,
     dt: Tensor,
@@ -102,7 +102,7 @@ def mamba(
     return place.scan(kernel, *tensors, weights=(A, D, delta_bias)).mT
 
 
-def unfused(place: Place, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+def unfused(place: Site, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     """A kernel for a whole mixer would do its convolution and scan on the shard. None sends the model the other way."""
 
 
@@ -122,7 +122,7 @@ def is_lightning(module: nn.Module) -> bool:
 
 
 def lightning(
-    place: Place,
+    place: Site,
     module: Any,
     hidden_states: Tensor,
     position_embeddings: Any = None,

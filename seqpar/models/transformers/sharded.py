@@ -36,7 +36,7 @@ class NeedsWholeTensors(Exception):
     """The code does something to which a shard cannot answer, so the pass has to start again without them."""
 
 
-class Dispatcher(Protocol):
+class Handler(Protocol):
     def call_function(self, func: Callable[..., Any], args: tuple, kwargs: dict) -> Any: ...
     def note_gather(self, x: "Sharded") -> None: ...
 
@@ -56,14 +56,14 @@ class Sharded(Tensor):
     local: Tensor
     shard: Shard
     cut_by: Layout
-    dispatcher: Dispatcher
+    dispatcher: Handler
     whole_shape: torch.Size
     is_aliased: bool = False  # another shares its memory
     was_deferred: bool = False  # as logits, which turned out to be needed
     _gathered: tuple[Tensor, int, int] | None = None  # and the versions of that and of the shard then
 
     @classmethod
-    def of(cls, local: Tensor, shard: Shard, layout: Layout, dispatcher: Dispatcher) -> "Sharded":
+    def of(cls, local: Tensor, shard: Shard, layout: Layout, dispatcher: Handler) -> "Sharded":
         x = torch.empty(0, dtype=torch.int8, device="cpu").as_subclass(cls)
         x.local, x.shard, x.cut_by, x.dispatcher = local, shard, layout, dispatcher
         x.whole_shape = torch.Size(shard.shape_at(local.shape, [layout.seq_len]))

@@ -20,7 +20,7 @@ from seqpar.partition.heads import split_heads
 from seqpar.partition.routes import ROUTES
 from seqpar.tools.bench.cases import Case
 
-Step = Callable[[], object]
+Contender = Callable[[], object]
 
 
 class Contenders:
@@ -31,9 +31,9 @@ class Contenders:
         self.layout = Layout(case.tokens, case.documents(), mesh=mesh)
         self.tensors = self._tensors(self.layout.local_len)
 
-    def builders(self, routes: bool) -> dict[str, Callable[[], Step]]:
+    def builders(self, routes: bool) -> dict[str, Callable[[], Contender]]:
         """`routes` adds seqpar on each route in turn."""
-        yardsticks: dict[str, dict[str, Callable[[], Step]]] = {
+        yardsticks: dict[str, dict[str, Callable[[], Contender]]] = {
             "exchange": {"bare all-to-all": self.bare},
             "layer": {"one rank": self.one_rank},
             "ring": {"one rank": self.one_rank},
@@ -47,16 +47,16 @@ class Contenders:
         builders = {"seqpar": self.seqpar, "DeepSpeed": self.deepspeed} | yardsticks.get(self.case.suite, {})
         return builders | forced if routes and self.case.suite != "exchange" else builders
 
-    def arranged(self, ring: int, overlap: Overlap = "auto") -> Step:
+    def arranged(self, ring: int, overlap: Overlap = "auto") -> Contender:
         return Contenders(self.case, self.mesh.arranged(ring, overlap=overlap), self.head_size, self.dtype).seqpar()
 
-    def seqpar(self, route: str = "auto") -> Step:
+    def seqpar(self, route: str = "auto") -> Contender:
         if self.case.suite == "exchange":
             return _step(partial(UlyssesAttention(_Free.apply, "BSNH"), layout=self.layout), self.tensors)
         options = {"causal": True, "window": self.case.window, "route": route}
         return _step(_as_bsnh(partial(attention, layout=self.layout, **options)), self.tensors)
 
-    def deepspeed(self) -> Step:
+    def deepspeed(self) -> Contender:
         start_peer(self.case, self.mesh)
         from deepspeed.sequence.layer import DistributedAttention
 
@@ -68,10 +68,10 @@ class Contenders:
         layer = DistributedAttention(kernel, self.mesh.sp_group, scatter_idx=2, gather_idx=1)
         return _step(partial(layer, batch_dim_idx=0), self.tensors)
 
-    def one_rank(self) -> Step:
+    def one_rank(self) -> Contender:
         return _step(self._sdpa(), self._tensors(self.case.tokens)) if self.mesh.sp_rank == 0 else lambda: None
 
-    def bare(self) -> Step:
+    def bare(self) -> Contender:
         """The bytes that seqpar sends, in as many rounds, between buffers that exist already and with no copies."""
         case, me, tokens = self.case, self.mesh.sp_rank, self.layout.shard_lens
         shares = split_heads(case.heads, case.kv_heads, self.mesh.sp_size)
@@ -127,6 +127,6 @@ def _as_bsnh(fn: Callable[..., Any]) -> Callable[..., Tensor]:
     return lambda *xs: fn(*(x.transpose(1, 2) for x in xs)).transpose(1, 2)
 
 
-def _step(layer: Callable[..., Tensor], tensors: list[Tensor]) -> Step:
+def _step(layer: Callable[..., Tensor], tensors: list[Tensor]) -> Contender:
     qkv = [x.requires_grad_() for x in tensors[:3]]
     return lambda: torch.autograd.grad(layer(*qkv), qkv, tensors[3])

@@ -20,7 +20,7 @@ from seqpar.collectives.traffic import counted
 from seqpar.errors import SeqparError
 from seqpar.mesh import Mesh
 from seqpar.tools.bench.cases import Case
-from seqpar.tools.bench.contenders import Contenders, Step
+from seqpar.tools.bench.contenders import Contender, Contenders
 
 MIN_REPEATS, MAX_REPEATS = 5, 1000
 
@@ -41,7 +41,7 @@ class Result:
 
 
 @dataclass
-class Report:
+class Measurement:
     case: Case
     results: dict[str, Result] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
@@ -56,12 +56,12 @@ def measure(
     peers: bool = True,
     trace: Path | None = None,
     routes: bool = False,
-) -> Report:
+) -> Measurement:
     """Take turns for about `seconds`, so that a noisy machine slows all contenders alike.
 
     `trace` is a file for the first rank's profile of one more step of seqpar.
     """
-    report, steps, whole_model = Report(case), {}, case.suite == "step"
+    report, steps, whole_model = Measurement(case), {}, case.suite == "step"
     if whole_model:
         from seqpar.tools.bench.models import Models
 
@@ -103,7 +103,7 @@ def measure(
     return report
 
 
-def bytes_per_token(reports: Sequence[Report]) -> dict[str, dict[str, float]]:
+def bytes_per_token(reports: Sequence[Measurement]) -> dict[str, dict[str, float]]:
     """Each contender's slope of peak memory, wherever two cases in a row differ in their length alone."""
     slopes: dict[str, dict[str, float]] = {}
     for short, long in pairwise(reports):
@@ -119,7 +119,7 @@ def bytes_per_token(reports: Sequence[Report]) -> dict[str, dict[str, float]]:
     return slopes
 
 
-def _slowest_rank(step: Step, mesh: Mesh) -> float:
+def _slowest_rank(step: Contender, mesh: Mesh) -> float:
     def now() -> float:
         if mesh.device.type != "cpu":
             torch.accelerator.synchronize()
@@ -151,7 +151,7 @@ def watch_memory(device: torch.device) -> Callable[[], int | None]:
     return lambda: peak() - before
 
 
-def _traffic(step: Step, rank: int) -> Result:
+def _traffic(step: Contender, rank: int) -> Result:
     """Watch one untimed step call torch.distributed."""
     result, all_to_all, batch = Result(), dist.all_to_all_single, dist.batch_isend_irecv
 

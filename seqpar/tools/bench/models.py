@@ -16,7 +16,7 @@ from seqpar.memory.tiles import IGNORED, tile_length
 from seqpar.mesh import Mesh
 from seqpar.models.parallelize import parallelize
 from seqpar.tools.bench.cases import Case
-from seqpar.tools.bench.contenders import Step, start_peer
+from seqpar.tools.bench.contenders import Contender, start_peer
 
 _SETTINGS: dict[str | None, bool | Settings] = {
     "default": False,
@@ -36,14 +36,14 @@ class Models:
             mesh.device
         )
 
-    def builders(self) -> dict[str, Callable[[], Step]]:
+    def builders(self) -> dict[str, Callable[[], Contender]]:
         return {"seqpar": self.seqpar, "DeepSpeed": self.alst}
 
-    def seqpar(self) -> Step:
+    def seqpar(self) -> Contender:
         model = parallelize(self._model("sdpa"), _SETTINGS[self.case.memory], mesh=self.mesh)
         return self._warm(lambda ids: model(ids, labels=ids).loss)
 
-    def alst(self) -> Step:
+    def alst(self) -> Contender:
         case, ranks = self.case, self.mesh.sp_size
         start_peer(case, self.mesh)
         if case.heads % ranks or ranks == 1:
@@ -82,7 +82,7 @@ class Models:
         model = AutoModelForCausalLM.from_config(_config(self.case), attn_implementation=attention, dtype=self.dtype)
         return model.to(self.mesh.device).train()
 
-    def _warm(self, loss: Callable[[Tensor], Tensor]) -> Step:
+    def _warm(self, loss: Callable[[Tensor], Tensor]) -> Contender:
         """A short pass first makes the gradients, which do not depend on the length."""
         loss(self.ids[:, : 16 * self.mesh.sp_size]).backward()
         return lambda: loss(self.ids).backward()

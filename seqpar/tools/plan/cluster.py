@@ -35,7 +35,7 @@ class Cluster:
 
 
 @dataclass(frozen=True)
-class Choice:
+class Arrangement:
     ulysses: int
     ring: int
     dp: int

@@ -7,9 +7,9 @@ from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from seqpar.mesh import init
-from seqpar.tools.plan.cluster import MEMORY, Choice, Cluster
+from seqpar.tools.plan.cluster import MEMORY, Arrangement, Cluster
 from seqpar.tools.plan.timing import Clock, Cost
-from seqpar.tools.plan.tracing import Footprint, Tracer
+from seqpar.tools.plan.tracing import Footprint, MemoryTracer
 from seqpar.train.config import Config
 
 # Tracing takes seconds, so a choice is passed over if one like it predicts that it needs this much of the memory.
@@ -21,7 +21,7 @@ _OVERSHOOT, _NEAR = 1.1, 1.5
 
 @dataclass(frozen=True)
 class Option:
-    choice: Choice
+    choice: Arrangement
     config: Config
     footprint: Footprint
     cost: Cost
@@ -37,14 +37,14 @@ class Option:
         ]
 
 
-class Planner:
+class Search:
     """Use it inside a `fake_job` of `cluster.devices` ranks."""
 
     def __init__(self, config: Config, architecture: Any, cluster: Cluster) -> None:
-        self.config, self.cluster, self.tracer = config, cluster, Tracer(config, architecture, cluster)
+        self.config, self.cluster, self.tracer = config, cluster, MemoryTracer(config, architecture, cluster)
         self.clock = Clock(self.tracer)
 
-    def option(self, choice: Choice, seq_len: int) -> Option:
+    def option(self, choice: Arrangement, seq_len: int) -> Option:
         return self._option(choice, seq_len, self.tracer.trace(choice.applied_to(self.config, seq_len)))
 
     def fits(self, footprint: Footprint) -> bool:
@@ -72,7 +72,7 @@ class Planner:
         """
         devices = self.cluster.devices
         ulysses = self._widths(devices)[0]
-        choice = Choice(ulysses, devices // ulysses, 1, "fsdp" if devices > 1 else "ddp", memory)
+        choice = Arrangement(ulysses, devices // ulysses, 1, "fsdp" if devices > 1 else "ddp", memory)
         if (state := self.tracer.state(choice.engine).total) >= self.cluster.usable:
             return None
 
@@ -109,10 +109,10 @@ class Planner:
         limits = (self.cluster.usable, start.total, end.total), (self.cluster.host_memory, start.host, end.host)
         return min(((limit - a) / (b - a) for limit, a, b in limits if b > a), default=math.inf)
 
-    def _option(self, choice: Choice, seq_len: int, footprint: Footprint) -> Option:
+    def _option(self, choice: Arrangement, seq_len: int, footprint: Footprint) -> Option:
         return Option(choice, choice.applied_to(self.config, seq_len), footprint, self._cost(choice, seq_len))
 
-    def _cost(self, choice: Choice, seq_len: int) -> Cost:
+    def _cost(self, choice: Arrangement, seq_len: int) -> Cost:
         config = choice.applied_to(self.config, seq_len)
         mesh = init(choice.sp, choice.ring, overlap=config.parallel.overlap, device="cpu")
         return self.clock.cost(choice, config, self.tracer.chunks(config, mesh))
@@ -124,10 +124,10 @@ class Planner:
         even = [n for n in widths if math.ceil(heads / n) * n <= 1.15 * heads]
         return list(dict.fromkeys([next(n for n in even if self.cluster.per_node % n == 0), even[0], 1]))
 
-    def _choices(self) -> list[Choice]:
+    def _choices(self) -> list[Arrangement]:
         devices = self.cluster.devices
         return [
-            Choice(ulysses, sp // ulysses, devices // sp, engine, memory)
+            Arrangement(ulysses, sp // ulysses, devices // sp, engine, memory)
             for sp in range(1, devices + 1)
             if devices % sp == 0
             for ulysses in self._widths(sp)
@@ -136,7 +136,7 @@ class Planner:
             if not (self.cluster.cpu and MEMORY[memory].offload)
         ]
 
-    def _at_least(self, choice: Choice, seen: dict[str, list[Option]]) -> float:
+    def _at_least(self, choice: Arrangement, seen: dict[str, list[Option]]) -> float:
         """A guess from below, from the traces of the same memory settings."""
         state = self.tracer.state(choice.engine).total
         guesses = [

@@ -14,8 +14,8 @@ from seqpar.partition.order import shard_runs
 from seqpar.partition.routes import Route, Widths, choose, routes
 from seqpar.partition.runs import in_every_row
 from seqpar.partition.spans import split_evenly
-from seqpar.tools.plan.cluster import Choice
-from seqpar.tools.plan.tracing import Tracer
+from seqpar.tools.plan.cluster import Arrangement
+from seqpar.tools.plan.tracing import MemoryTracer
 from seqpar.train.config import Config
 from seqpar.train.prepare import memory_settings
 
@@ -35,7 +35,7 @@ class Cost:
 
 
 class Clock:
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: MemoryTracer) -> None:
         self.tracer, text, model = tracer, tracer.text, tracer.whole
         self.heads = text.num_attention_heads
         self.kv_heads = getattr(text, "num_key_value_heads", None) or self.heads
@@ -51,7 +51,7 @@ class Clock:
         self.parameters = sum(p.numel() for p in model.parameters())
         self.trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
 
-    def cost(self, choice: Choice, config: Config, chunks: int) -> Cost:
+    def cost(self, choice: Arrangement, config: Config, chunks: int) -> Cost:
         cluster, train, settings = self.tracer.cluster, config.train, memory_settings(config)
         length, layers, width = config.data.seq_len, self.tracer.layers, 2 if train.dtype == "bfloat16" else 4
         tokens, reruns = train.micro_batch_size * length / choice.sp, _RERUNS[checkpoint_of(settings)]
@@ -63,7 +63,7 @@ class Clock:
         dense = 2 * tokens * (self.per_token * dense_passes + self.output * (_DENSE + 1)) / cluster.flops
         attention = exchanged = passed = fetched = 0.0
         widths = Widths(self.heads, self.kv_heads, 2 * self.head_size * width)
-        call = _Call(
+        call = _Cost(
             length, train.micro_batch_size, widths, choice.sp, choice.ring, chunks > 1, bool(settings.tile_layers)
         )
         for window, count in self.windows.items():
@@ -97,7 +97,7 @@ class Clock:
         return Cost(sent, seconds, train.batch_size * length / seconds, tuple(taken))
 
 
-class _Call(NamedTuple):
+class _Cost(NamedTuple):
     """All that an attention call's route depends on, but for its window."""
 
     length: int
@@ -110,7 +110,7 @@ class _Call(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _route(call: _Call, window: int | None, wanted: str) -> Route:
+def _route(call: _Cost, window: int | None, wanted: str) -> Route:
     shards = shard_runs(split_evenly(call.length, call.sp), None, call.sp // call.ring)
     held = [in_every_row(runs, call.rows, call.length) for runs in shards]
     sight = Mask(call.length, call.length, causal=True, window=window).sight(call.rows)

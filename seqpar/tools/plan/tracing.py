@@ -51,7 +51,7 @@ class Footprint:
         return self.state + self.kept + self.working
 
 
-class Tracer:
+class MemoryTracer:
     """For one model, inside a `fake_job`."""
 
     def __init__(self, config: Config, architecture: Any, cluster: Cluster) -> None:

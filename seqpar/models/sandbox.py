@@ -1,0 +1,84 @@
+"""Running a model's code out of sight of its engine, and leaving the model as it was."""
+
+import gc
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from seqpar._compat import torch as private
+from seqpar._compat.deepspeed import partitioned_shape
+from seqpar._compat.tracing import (
+    all_eager,
+    autograd_restored,
+    reentrant_checkpoints_through,
+    tensor_tables,
+)
+from seqpar._compat.transformers import belongs_to_an_engine, forward_under_engines
+from seqpar._runtime.changes import Changes
+from seqpar._runtime.randomness import host_states, restore_host_states
+from seqpar.models.shapes import ShapeOnly, Spec
+from seqpar.models.state import State
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@contextmanager
+def sandbox(
+    module: nn.Module | None, state: State, written: list | None = None, weights: bool = False
+) -> Iterator[None]:
+    """A block that no engine, mode or checkpoint sees, and whose side effects are undone. `weights` hides those too."""
+    with ExitStack() as stack:
+        changes = stack.enter_context(Changes())
+        for each in () if module is None else module.modules():
+            _set_aside(each, changes, weights)
+        for table in private.global_hook_tables():
+            for number in [number for number, hook in table.items() if belongs_to_an_engine(hook)]:
+                changes.remove(table, number)
+        saved = state.saved()
+        stack.callback(lambda: (written if written is not None else []).extend(saved.restore()))
+        stack.callback(restore_host_states, host_states())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        grad = torch.is_grad_enabled()
+        for context in (
+            private.no_modes(),
+            autograd_restored(),
+            torch.inference_mode(False),
+            saved_tensors_hooks(Tensor.detach, lambda x: x),
+            reentrant_checkpoints_through(lambda function, *args: function(*args)),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            stack.enter_context(context)
+        stack.enter_context(torch.set_grad_enabled(grad))
+        stack.enter_context(all_eager())
+        yield
+
+
+def _set_aside(module: nn.Module, changes: Changes, weights: bool) -> None:
+    for name, table in zip(private.HOOK_TABLES, private.hook_tables(module), strict=True):
+        if any(map(belongs_to_an_engine, table.values())):
+            changes.set(module, name, {n: hook for n, hook in table.items() if not belongs_to_an_engine(hook)})
+    while inner := forward_under_engines(module):
+        changes.set(module, "forward", inner)
+    if vars(module).get("gradient_checkpointing"):
+        changes.set(module, "gradient_checkpointing", False)
+    for table in tensor_tables(module):
+        for name, x in [(name, x) for name, x in dict.items(table) if isinstance(x, Tensor)]:
+            if (shape := partitioned_shape(x)) is not None:
+                changes.set(table, name, ShapeOnly(Spec.of(x).resized(shape), x.requires_grad))
+            elif type(x) is Tensor or weights:
+                changes.set(table, name, ShapeOnly(Spec.of(x), x.requires_grad))
