@@ -5,7 +5,8 @@ model:
   rope_scaling: {type: yarn, factor: 4}
 data:
   files: books/*.txt
-  seq_len: 131072
+  seq_len: 128k
+  packing: best_fit
   eval_fraction: 0.01
 parallel:
   sp: 8

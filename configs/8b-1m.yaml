@@ -6,7 +6,8 @@ model:
   rope_scaling: {type: yarn, factor: 32}
 data:
   files: books/*.txt
-  seq_len: 1048576
+  seq_len: 1m
+  packing: best_fit
   eval_fraction: 0.01
 parallel:
   sp: 64

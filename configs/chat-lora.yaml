@@ -5,7 +5,9 @@ model:
   lora: {rank: 16, alpha: 32}
 data:
   files: chats.jsonl
-  seq_len: 32768
+  seq_len: 32k
+  packing: best_fit
+  order: by_cost
   eval_fraction: 0.02
 parallel:
   engine: fsdp

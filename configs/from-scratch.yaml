@@ -5,7 +5,9 @@ model:
   pretrained: false
 data:
   files: corpus/*.jsonl.gz
-  seq_len: 8192
+  seq_len: 8k
+  packing: best_fit
+  order: by_cost
   eval_fraction: 0.001
 parallel:
   sp: 2

@@ -5,6 +5,7 @@ model:
 data:
   files: stdlib:asyncio/*.py
   seq_len: 1024
+  packing: best_fit
 train:
   steps: 12
   batch_size: 1

@@ -64,7 +64,7 @@ def measure(folder, choice, length):
     gc.collect()
     added = watch_memory(mesh.device)
     engine.accumulate({"input_ids": ids, "labels": ids}, 1.0, last=True)
-    moments = [x for state in engine.optimizer.state.values() for x in state.values()]
+    moments = [x for state in engine.optimizers[0].state.values() for x in state.values()]
     held = [*model.parameters(), *(p.grad for p in model.parameters()), *moments]
     return sum((x.to_local() if isinstance(x, DTensor) else x).nbytes for x in held), added()
 

@@ -29,3 +29,8 @@ def around_recovery_script(engine: Any, through: Callable[..., Any]) -> None:
     """Saving a checkpoint also copies a script, on one rank: that becomes `through(copy, ...)`."""
     copy = engine._copy_recovery_script
     engine._copy_recovery_script = lambda *args: through(copy, *args)
+
+
+def set_clipping(engine: Any, norm: float) -> None:
+    """ZeRO's optimizer keeps its own copy of `gradient_clipping`, and takes it from a checkpoint."""
+    engine.optimizer.clip_grad = norm

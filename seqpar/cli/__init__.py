@@ -5,11 +5,12 @@ import os
 import sys
 from collections.abc import Sequence
 
-from seqpar.cli import bench, check, plan, train
+from seqpar.cli import bench, check, data, plan, train
 from seqpar.cli.launch import join_launcher, launch, positive
 from seqpar.errors import SeqparError
+from seqpar.train.text import printable
 
-_COMMANDS = {"train": train, "check": check, "plan": plan, "bench": bench}
+_COMMANDS = {"train": train, "data": data, "check": check, "plan": plan, "bench": bench}
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -44,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return command.run(args)
     except SeqparError as error:
         rank = f" (rank {os.environ['RANK']})" if "RANK" in os.environ else ""
-        sys.stderr.write(f"seqpar{rank}: {error}\n")
+        sys.stderr.write(f"seqpar{rank}: {printable(str(error))}\n")
         return 1
     except KeyboardInterrupt:
         return 130

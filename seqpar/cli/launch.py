@@ -8,6 +8,8 @@ import sys
 import threading
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -43,6 +45,24 @@ def _end_with(launcher: int) -> None:
     os._exit(1)
 
 
+@contextmanager
+def _stopping_once() -> Iterator[None]:
+    """The supervisor's own handlers would undo nohup, and give up on the ranks when a signal comes again."""
+    numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
+
+    def stop(number: int, frame: object) -> None:
+        for other in numbers:
+            signal.signal(other, signal.SIG_IGN)
+        raise SignalException("stopped", sigval=signal.Signals(number))
+
+    before = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
 def launch(nproc: int, argv: list[str]) -> int:
     # The supervisor's log repeats, with tracebacks of its own, what the ranks and the message below say.
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
@@ -57,9 +77,11 @@ def launch(nproc: int, argv: list[str]) -> int:
         rdzv_endpoint="localhost:0",
         local_addr="localhost",
         max_restarts=0,
+        signals_to_handle="SIGINT,SIGQUIT",
     )
     try:
-        elastic_launch(config, sys.executable)("-u", "-m", "seqpar", *argv)
+        with _stopping_once():
+            elastic_launch(config, sys.executable)("-u", "-m", "seqpar", *argv)
     except ChildFailedError as error:
         # A rank that was killed explains the others' failures, whichever was noticed first.
         rank, failure = min(

@@ -14,7 +14,7 @@ from rich.table import Column, Table
 from seqpar.cli.launch import positive
 from seqpar.errors import SeqparError
 from seqpar.tools.plan.cluster import Cluster
-from seqpar.train.config import Config
+from seqpar.train.config import Config, read_length
 
 if TYPE_CHECKING:
     from seqpar.tools.plan.search import Option
@@ -29,7 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("overrides", nargs="*", default=[], metavar="key=value", help="of the run, such as model.lora.rank=16")
     add("--devices", type=positive, required=True, metavar="N", help="devices in all")
     add("--memory", type=_bytes, required=True, metavar="SIZE", help="of one device, such as 80GiB or 24GB")
-    add("--seq-len", type=positive, help="rank the ways to train on this length (default: a run's own)")
+    add(
+        "--seq-len",
+        type=lambda text: positive(str(read_length(text))),
+        help="rank the ways to train on this length (default: a run's own)",
+    )
     add("--longest", action="store_true", help="find the longest length, even for a run that has one")
     add("--top", type=positive, default=4, metavar="N", help="choices to show (default: 4)")
     add("--output", type=Path, metavar="FILE", help="write the first choice here, as a run for `seqpar train`")

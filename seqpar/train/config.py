@@ -1,7 +1,10 @@
 """The schema of a run. docs/config.md is generated from it."""
 
+import json
+import re
+from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -12,14 +15,53 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    model_serializer,
     model_validator,
 )
 
 from seqpar.partition.routes import RouteName
 
-Text = Annotated[str, Field(min_length=1)]
+
+def read_length(value: Any) -> Any:
+    """128k is 128 x 1,024, and 1m is 1,024k."""
+    found = re.fullmatch(r"\s*([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([kKmM])\s*", value) if isinstance(value, str) else None
+    if found is None:
+        return value
+    size = Fraction(found[1]) * (2**10 if found[2] in "kK" else 2**20)
+    return int(size) if size.denominator == 1 else value
+
+
+def _typed(value: Any) -> Any:
+    """Options for another library have no schema here to read them by, and the file's scalars arrive as text."""
+    if isinstance(value, dict):
+        return {name: _typed(inner) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_typed(inner) for inner in value]
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        return json.loads(value.lower())
+    if isinstance(value, str) and re.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?", value):
+        return int(value) if value.lstrip("+-").isdigit() else float(value)
+    return value
+
+
+Text = Annotated[str, Field(minread_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(lambda x: [x] if isinstance(x, str) else [] if x is None else x)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Length = Annotated[int, BeforeValidator(read_length)]
+Tile = Annotated[PositiveInt | bool | None, BeforeValidator(read_length)]
+Keywords = Annotated[dict[str, Any], BeforeValidator(lambda x: {} if x is None else _typed(x))]
+Renames = Annotated[dict[Text, Text], BeforeValidator(lambda x: {} if x is None else x)]
+FileFormat = Literal["text", "json", "csv", "tsv", "parquet", "arrow"]
+OptimizerName = Literal[
+    "adamw", "adam", "adamax", "nadam", "radam", "sgd", "asgd", "rmsprop", "adagrad", "adadelta", "adafactor",
+    "torch_adafactor", "muon",
+]  # fmt: skip
+ScheduleName = Literal[
+    "constant", "linear", "cosine", "constant_with_warmup", "cosine_with_restarts", "cosine_with_min_lr",
+    "cosine_warmup_with_min_lr", "polynomial", "inverse_sqrt", "warmup_stable_decay", "StepLR", "MultiStepLR",
+    "ConstantLR", "LinearLR", "ExponentialLR", "PolynomialLR", "CosineAnnealingLR", "CosineAnnealingWarmRestarts",
+    "CyclicLR", "OneCycleLR",
+]  # fmt: skip
 
 
 class Section(BaseModel):
@@ -53,12 +95,35 @@ class Model(Section):
     name: Text = Field(description="A Hugging Face hub name, or a folder with a model.")
     revision: Text | None = Field(default=None, description="A branch, tag or commit on the hub.")
     tokenizer: Text | None = Field(default=None, description="A hub name or folder. By default, the model's own.")
+    chat_template: Text | None = Field(default=None, description="A Jinja file to use in place of the tokenizer's own.")
     pretrained: bool = Field(
         default=True, description="`false` starts from random weights; `name` may then be a bare config.json."
     )
     trust_remote_code: bool = Field(default=False, description="Run Python code that comes with the model.")
     lora: Lora | None = Field(default=None, description="Train low-rank adapters on frozen weights.")
     rope_scaling: RopeScaling | None = Field(default=None, description="Extend the model's context.")
+
+
+class MixEntry(Section):
+    files: Texts = Field(default=[], description="As `data.files`.")
+    dataset: Text | None = Field(default=None, description="As `data.dataset`.")
+    subset: Text | None = Field(default=None, description="As `data.subset`.")
+    split: Text = Field(default="train", description="As `data.split`.")
+    weight: PositiveFloat | None = Field(
+        default=None, description="Its share of the sequences, against the others' weights. By default, its size."
+    )
+    format: FileFormat | None = Field(default=None, description="By default, `data.format`.")
+    delimiter: Text | None = Field(default=None, description="By default, `data.delimiter`.")
+    text_field: Text | None = Field(default=None, description="By default, `data.text_field`.")
+    fields: Renames | None = Field(default=None, description="By default, `data.fields`.")
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if bool(self.files) == (self.dataset is not None):
+            raise ValueError("Each entry of data.mix needs files or dataset, and not both.")
+        if self.dataset is None and (self.subset or self.split != "train"):
+            raise ValueError("In data.mix, subset and split need dataset. Leave them out.")
+        return self
 
 
 class Data(Section):
@@ -68,17 +133,53 @@ class Data(Section):
     dataset: Text | None = Field(default=None, description="Instead of `files`: a Hugging Face dataset or its folder.")
     subset: Text | None = Field(default=None, description="The dataset's configuration, if it has several.")
     split: Text = Field(default="train", description="The dataset's split to train on.")
+    mix: Annotated[list[MixEntry], BeforeValidator(lambda x: [] if x is None else x)] = Field(
+        default=[], description="Instead of `files`: a list of data sets, with weights."
+    )
+    format: FileFormat | None = Field(default=None, description="What the files hold. By default, their names tell.")
+    delimiter: Text | None = Field(default=None, description="Between a table's cells. By default, a comma or a tab.")
     text_field: Text = Field(default="text", description="The field that holds a record's plain text.")
-    seq_len: int = Field(ge=2, description="Tokens per sequence.")
+    fields: Renames = Field(default={}, description="Your names for a record's fields, such as `{prompt: question}`.")
+    as_chat: bool = Field(default=False, description="Put prompts and completions through the chat template too.")
+    template_options: Keywords = Field(
+        default={}, description="Variables for the chat template, such as `{enable_thinking: false}`."
+    )
+    special_tokens: Literal["text", "keep"] = Field(
+        default="text", description="`keep` reads a special token's name in the data as that token."
+    )
+    seq_len: Length = Field(ge=2, description="Tokens per sequence: a number, or one such as `128k` or `1m`.")
+    too_long: Literal["truncate", "skip", "refuse", "split"] = Field(
+        default="truncate", description="What becomes of a prompt with its answer, or a chat, beyond `seq_len`."
+    )
+    packing: Literal["in_order", "best_fit"] = Field(
+        default="in_order", description="`best_fit` keeps documents whole, and leaves far less padding."
+    )
+    order: Literal["shuffled", "by_cost"] = Field(
+        default="shuffled", description="`by_cost` gives each step sequences whose attention costs about the same."
+    )
     eval_files: Texts = Field(default=[], description="Held-out paths or globs.")
     eval_split: Text | None = Field(default=None, description="The dataset's held-out split.")
     eval_fraction: float = Field(default=0.0, ge=0, lt=1, description="Hold out this share of sequences, from the end.")
     cache: Text | None = Field(default=None, description="The folder for tokenised data. By default, `OUTPUT/tokens`.")
+    workers: PositiveInt | None = Field(
+        default=None, description="Processes that tokenise. By default, one for each core, up to 16."
+    )
+
+    def sets(self) -> list["Data"]:
+        """Each data set of the mix, as settings of its own."""
+        own = ({name: value for name, value in entry if value is not None and name != "weight"} for entry in self.mix)
+        return [self.model_copy(update=settings | {"mix": []}) for settings in own] or [self]
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if not self.files and self.dataset is None:
-            raise ValueError("data.files is missing. Add it, or data.dataset.")
+        if not self.files and self.dataset is None and not self.mix:
+            raise ValueError("data.files is missing. Add it, or data.dataset, or data.mix.")
+        if self.mix and (self.files or self.dataset):
+            raise ValueError("data.mix is given beside data.files or data.dataset. Make that an entry of data.mix.")
+        if len({entry.weight is None for entry in self.mix}) > 1:
+            raise ValueError("Only some entries of data.mix have a weight. Give one to each, or to none.")
+        if self.delimiter is not None and len(self.delimiter) != 1:
+            raise ValueError(f"data.delimiter is {self.delimiter!r:.40}. Use one character.")
         if self.files and self.dataset is not None:
             raise ValueError("data.files and data.dataset are both given. Keep one.")
         if self.dataset is None and (self.subset or self.eval_split or self.split != "train"):
@@ -120,17 +221,20 @@ class Parallel(Section):
 
 class Train(Section):
     steps: PositiveInt = Field(default=100, description="Optimizer steps.")
+    epochs: PositiveFloat | None = Field(default=None, description="Instead of `steps`: passes over the data.")
     batch_size: PositiveInt = Field(default=1, description="Sequences per optimizer step, over all ranks.")
     micro_batch_size: PositiveInt = Field(default=1, description="Sequences per forward pass of one SP group.")
-    lr: NonNegativeFloat = Field(default=1e-4, description="AdamW's peak learning rate.")
+    optimizer: OptimizerName = Field(default="adamw", description="From torch; `adafactor` is transformers'.")
+    optimizer_options: Keywords = Field(default={}, description="Its other arguments, such as `{momentum: 0.9}`.")
+    lr: NonNegativeFloat = Field(default=1e-4, description="The peak learning rate.")
     warmup_steps: NonNegativeInt = Field(default=0, description="Steps over which the learning rate rises to `lr`.")
-    schedule: Literal["constant", "linear", "cosine"] = Field(
-        default="constant", description="How the learning rate decays after the warm-up."
-    )
+    warmup_ratio: float = Field(default=0.0, ge=0, le=1, description="Instead of `warmup_steps`: a share of the run.")
+    schedule: ScheduleName = Field(default="constant", description="How the learning rate decays after the warm-up.")
+    schedule_options: Keywords = Field(default={}, description="Its other arguments, such as `{num_decay_steps: 50}`.")
     min_lr_ratio: float = Field(default=0.0, ge=0, le=1, description="The decay ends at this share of `lr`.")
-    betas: tuple[Beta, Beta] = Field(default=(0.9, 0.999), description="AdamW's two averaging factors.")
-    eps: PositiveFloat = Field(default=1e-8, description="AdamW's epsilon.")
-    weight_decay: NonNegativeFloat = Field(default=0.0, description="AdamW's decay, on matrices only.")
+    betas: tuple[Beta, Beta] = Field(default=(0.9, 0.999), description="The optimizer's two averaging factors.")
+    eps: PositiveFloat = Field(default=1e-8, description="The optimizer's epsilon.")
+    weight_decay: NonNegativeFloat = Field(default=0.0, description="The optimizer's decay, on matrices only.")
     max_grad_norm: PositiveFloat | None = Field(
         default=1.0, description="Clip gradients to this norm; `null` for no clipping."
     )
@@ -141,15 +245,30 @@ class Train(Section):
     gradient_checkpointing: bool = Field(default=False, description="Makes `memory.checkpoint` at least `layers`.")
     compile: bool = Field(default=False, description="Compile each layer with Inductor. Layers in tiles are left out.")
 
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if self.epochs is not None and "steps" in self.model_fields_set:
+            raise ValueError("train.steps and train.epochs are both given. Keep one.")
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("train.warmup_steps and train.warmup_ratio are both given. Keep one.")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _without_unused_steps(self, dump: Any) -> dict[str, Any]:
+        return {name: value for name, value in dump(self).items() if name != "steps" or self.epochs is None}
+
+
+class Dpo(Section):
+    beta: PositiveFloat = Field(default=0.1, description="How firmly the model is held to its starting weights.")
+    label_smoothing: float = Field(default=0.0, ge=0, lt=0.5, description="The share of pairs taken to be wrong.")
+
 
 class Memory(Section):
     save: bool = Field(default=False, description="`parallelize`'s `save_memory`. It sets the keys that are null.")
-    tile_loss: PositiveInt | bool | None = Field(
+    tile_loss: Tile = Field(
         default=None, description="Make logits for a tile of tokens at a time: true, false or the tokens per tile."
     )
-    tile_layers: PositiveInt | bool | None = Field(
-        default=None, description="The same for all of a layer but its attention."
-    )
+    tile_layers: Tile = Field(default=None, description="The same for all of a layer but its attention.")
     head_chunks: PositiveInt | None = Field(default=None, description="Run attention in this many chunks of heads.")
     checkpoint: Literal["off", "keep_attention", "layers", "two_level", "halves"] | None = Field(
         default=None, description="What is recomputed in backward: `off`, `keep_attention`, `layers` or `two_level`."
@@ -164,9 +283,30 @@ class Eval(Section):
 
 class Checkpoint(Section):
     every: PositiveInt | None = Field(
-        default=100, description="Steps between checkpoints; `null` saves only on SIGTERM or Ctrl-C."
+        default=100, description="Steps between checkpoints; `null` saves only on a signal and at the end."
     )
     keep: PositiveInt = Field(default=2, description="How many of the latest checkpoints stay.")
+    last: bool = Field(default=True, description="Save the last step too, so that the run can be extended.")
+
+
+class Wandb(Section):
+    project: Text = Field(default="seqpar", description="The project that gets the run.")
+    entity: Text | None = Field(default=None, description="A user or team. By default, the one that is logged in.")
+    name: Text | None = Field(default=None, description="The run's name. By default, that of the output folder.")
+    tags: Texts = Field(default=[], description="Tags for the run.")
+    mode: Literal["online", "offline"] | None = Field(default=None, description="By default, `WANDB_MODE` or online.")
+
+
+class Mlflow(Section):
+    tracking_uri: Text | None = Field(default=None, description="A server or store. By default, MLflow's own choice.")
+    experiment: Text = Field(default="seqpar", description="The experiment that gets the run. It is made if absent.")
+    name: Text | None = Field(default=None, description="The run's name. By default, that of the output folder.")
+
+
+class Log(Section):
+    tensorboard: bool = Field(default=True, description="Write TensorBoard events in `OUTPUT/tensorboard`.")
+    wandb: Wandb | None = Field(default=None, description="Report to Weights & Biases. `{}` takes the defaults.")
+    mlflow: Mlflow | None = Field(default=None, description="Report to MLflow. `{}` takes the defaults.")
 
 
 class Config(Section):
@@ -174,15 +314,23 @@ class Config(Section):
     data: Data
     parallel: Parallel = Parallel()
     train: Train = Train()
+    dpo: Dpo | None = Field(default=None, description="Train on preference pairs. `{}` takes the defaults.")
     memory: Memory = Memory()
     eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()
+    log: Log = Log()
     output: Text = Field(description="The run's folder. All machines of the job must see it.")
 
     @model_validator(mode="after")
     def _has_held_out_data(self) -> Self:
         if self.eval != Eval() and not (self.data.eval_files or self.data.eval_split or self.data.eval_fraction):
             raise ValueError("eval needs held-out data. Add data.eval_files, data.eval_split or data.eval_fraction.")
+        return self
+
+    @model_validator(mode="after")
+    def _keeps_pairs_whole(self) -> Self:
+        if self.dpo is not None and self.data.too_long == "split":
+            raise ValueError("data.too_long=split would part a pair's answers from its prompt. Use truncate or skip.")
         return self
 
     @property

@@ -16,6 +16,10 @@ from seqpar.train.text import read_text
 MAX_BYTES = 2**20
 MAX_DEPTH = 16
 _NULL = re.compile(r"^(~|null|Null|NULL|)$")
+_SWITCHES = "dpo", "wandb", "mlflow"
+# Two ways to say one thing: an override of either takes the place of the other.
+_RIVALS = {"train.steps": "epochs", "train.epochs": "steps"}
+_RIVALS |= {"train.warmup_steps": "warmup_ratio", "train.warmup_ratio": "warmup_steps"}
 
 
 class _Loader(yaml.SafeLoader):
@@ -31,7 +35,9 @@ class _Loader(yaml.SafeLoader):
                     problem=f"the key {key.value} is given twice; keep one", problem_mark=key.start_mark
                 )
             seen.append(key.value)
-        return super().construct_mapping(node, deep)
+        # Such a heading with nothing under it asks for the defaults. Only `null` turns it off.
+        bare: dict = {key.value: {} for key, value in node.value if key.value in _SWITCHES and value.value == ""}
+        return super().construct_mapping(node, deep) | bare
 
 
 def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
@@ -42,7 +48,7 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
         raise SeqparError(
             f"{path} holds no settings. It needs at least model.name, data.files, data.seq_len and output."
         )
-    tree = {key: {} if value is None and key != "output" else value for key, value in tree.items()}
+    tree = {key: {} if value is None and key not in ("output", "dpo") else value for key, value in tree.items()}
     return config_from(tree, overrides, str(path))
 
 
@@ -103,12 +109,18 @@ def _apply(tree: dict, override: str) -> None:
     if not equals or not all(key.split(".")):
         raise SeqparError(f"{override!r} is not an override. Write section.key=value, such as train.lr=1e-4.")
     *sections, name = key.split(".")
-    for section in sections:
-        if tree.get(section) is None:
-            tree[section] = {}
-        tree = tree[section]
-        if not isinstance(tree, dict):
-            raise SeqparError(f"{override!r} cannot be applied: {section} is a value, not a section.")
+    inner: Any = tree
+    for section, following in zip(sections, [*sections, name][1:], strict=True):
+        if isinstance(inner, dict) and inner.get(section) is None:
+            inner[section] = {}
+        inner = inner[int(section) if isinstance(inner, list) else section]
+        is_entry = isinstance(inner, list) and following != name and following in map(str, range(len(inner)))
+        if not isinstance(inner, dict) and not is_entry:
+            kind = f"a list of {len(inner)}, counted from 0" if isinstance(inner, list) else "a value"
+            raise SeqparError(f"{override!r} cannot be applied: {section} is {kind}, not a section.")
+    tree = inner
+    if key in _RIVALS and not _NULL.match(text):
+        tree.pop(_RIVALS[key], None)
     # Anything but a list, a mapping or a quotation stays as typed, so a path may hold "#" or ": ".
     structured = text[:1] + text[-1:] in ("[]", "{}", '""', "''")
     tree[name] = _parse(text, f"The override {override!r}") if structured else None if _NULL.match(text) else text
@@ -116,7 +128,7 @@ def _apply(tree: dict, override: str) -> None:
 
 def section_in(annotation: Any) -> type[BaseModel] | None:
     """The section that a field holds, or may hold."""
-    kinds = annotation, *get_args(annotation)
+    kinds = annotation, *get_args(annotation)  # a union's members, or a list's entries
     return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
 
 
@@ -132,7 +144,7 @@ def _keys(section: type[BaseModel], prefix: str = "") -> list[str]:
 def _explain(fault: Any) -> str:
     key, keys = ".".join(map(str, fault["loc"])), _keys(Config)
     if fault["type"] == "extra_forbidden":
-        section, _, name = key.rpartition(".")
+        section, _, name = re.sub(r"\.\d+\.", ".", key).rpartition(".")
         beside = {known.rpartition(".")[2]: known for known in keys if known.rpartition(".")[0] == section}
         near = [known for known in keys if known.endswith(f".{name}")]
         near += [beside[match] for match in difflib.get_close_matches(name, beside)]
@@ -145,9 +157,11 @@ def _explain(fault: Any) -> str:
         return f"parallel.{fault['loc'][1]} is {fault['input']!r:.60}. Use a whole number from 1 up, or auto."
     if key.startswith(("memory.tile_loss.", "memory.tile_layers.")):
         return f"memory.{fault['loc'][1]} is {fault['input']!r:.60}. Use true, false or a number of tokens."
+    if key == "data.seq_len" and fault["type"].startswith("int_"):
+        return f"{key} is {fault['input']!r:.60}. Use a whole number of tokens, such as 4096, 128k or 1m."
     if fault["type"] == "missing":
         return f"{key} is missing. Add it."
     if fault["type"] == "model_type":
-        inside = ", ".join(known for known in keys if known.startswith(f"{key}."))
+        inside = ", ".join(known for known in keys if known.startswith(re.sub(r"\.\d+$", "", key) + "."))
         return f"{key} is {fault['input']!r:.60}, but it is a section with {inside}."
     return f"{key} is {fault['input']!r:.60}. {fault['msg']}."

@@ -2,8 +2,9 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain, count
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -65,6 +66,12 @@ def discard(folder: Path) -> None:
     shutil.rmtree(folder.rename(partial_of(folder)))
 
 
-def replace_text(path: Path, text: str) -> None:
-    partial_of(path).write_text(text, encoding="utf-8")
+def replace_bytes(path: Path, content: bytes) -> None:
+    partial_of(path).write_bytes(content)
     commit(path)
+
+
+def free_name(path: Path, is_ours: Callable[[Path], bool] = lambda path: False) -> Path:
+    """`path`, or else the first of name-2, name-3 and so on under which nothing of anyone else's lies."""
+    others = (path.with_stem(f"{path.stem}-{number}") for number in count(2))
+    return next(name for name in chain([path], others) if not os.path.lexists(name) or is_ours(name))

@@ -11,6 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from seqpar.errors import SeqparError
 from seqpar.train.config import Config, Model, RopeScaling
+from seqpar.train.config_file import MAX_BYTES
+from seqpar.train.text import read_text
 
 
 def load_architecture(config: Config) -> Any:
@@ -46,6 +48,8 @@ def load_tokenizer(model: Model) -> Any:
         # With no files to read, some classes build a tokenizer that knows their special tokens and nothing else.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
             raise ValueError("it has no vocabulary")
+    if model.chat_template is not None:
+        tokenizer.chat_template = read_text(Path(model.chat_template).expanduser(), MAX_BYTES)
     return tokenizer
 
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self
 
 import torch.distributed as dist
@@ -15,15 +16,20 @@ from seqpar.mesh import init
 from seqpar.train import files
 from seqpar.train.checkpoints import Position, Saved
 from seqpar.train.config import Config
-from seqpar.train.data.cache import load_rows
+from seqpar.train.data.cache import Tokeniser, released_digests
+from seqpar.train.data.rows import Mix
 from seqpar.train.engines import choose_engine
 from seqpar.train.export import export
 from seqpar.train.loading import build_skeleton, load_architecture, load_tokenizer
-from seqpar.train.output import Output, changes, config_of
-from seqpar.train.passes import evaluate, train_step
-from seqpar.train.prepare import prepare_model
+from seqpar.train.output import EarlierRun, Output, config_of
+from seqpar.train.passes import Objective, evaluated_rows, evaluating, train_step
+from seqpar.train.preference import Preferences, without_dropout
+from seqpar.train.prepare import freeze, idle_modules, prepare_model
 from seqpar.train.ranks import from_first, on_first, together
-from seqpar.train.watching import Board, peak_memory, plot
+from seqpar.train.sameness import architecture_facts, began_with_release, changes, check_inputs, training_changes
+from seqpar.train.schedules import Schedule
+from seqpar.train.trackers import Trackers, require_trackers
+from seqpar.train.watching import peak_memory, plot
 from seqpar.train.weights import Weights
 
 
@@ -40,7 +46,8 @@ class Run:
         self.stop_signal = 0
         self._exit = ExitStack()
         together("reading the config", lambda: config.model_dump(exclude={"output"}), dict)
-        self.finished = from_first("opening the output", self.output.is_finished)
+        self.earlier = from_first("opening the output", self.output.earlier)
+        self.finished = self.earlier is not None and self.earlier.finished and self._asks_no_more(self.earlier)
 
     def __enter__(self) -> Self:
         return self
@@ -48,89 +55,192 @@ class Run:
     def __exit__(self, *error: object) -> None:
         self._exit.close()
 
+    @cached_property
+    def tokenizer(self) -> Any:
+        return together("loading the tokenizer", lambda: load_tokenizer(self.config.model))
+
+    @cached_property
+    def architecture(self) -> Any:
+        return together("loading the model's config", lambda: load_architecture(self.config))
+
+    @cached_property
+    def data(self) -> tuple[Mix, Mix | None]:
+        """The rows to train on, and those held out."""
+        known = self.earlier.inputs if self.earlier else {}
+        digests = [known["tokens"]] if "tokens" in known and began_with_release(known) else []
+        return Tokeniser(self.config, self.tokenizer, self.say, digests or self._released_digests).load()
+
+    @cached_property
+    def _released_digests(self) -> list[str]:
+        """A run that seqpar 0.1 finished with no checkpoint says which tokens it had only through its cache."""
+        if self.earlier is None or not self.earlier.finished or self.earlier.inputs:
+            return []
+        return from_first("finding the data", lambda: released_digests(self.config))
+
+    @property
+    def rows(self) -> Mix:
+        return self.data[0]
+
     def load(self) -> None:
         """Everything that can be refused cheaply comes before the weights."""
         config, output = self.config, self.output
+        on_first("starting the logs", lambda: require_trackers(config.log))
         self.engine = together("choosing the engine", lambda: choose_engine(config, self.mesh))
         self._exit.callback(self.engine.close)
+        self.inputs: dict[str, Any] = {"architecture": architecture_facts(self.architecture)}
         self.model, self.weights = together("building the model", self._build)
-        self.tokenizer = together("loading the tokenizer", lambda: load_tokenizer(config.model))
+        assert self.tokenizer is not None  # refused, if at all, before the folder is made
         self._exit.callback(output.release)
         on_first("opening the output", output.claim)
-        if from_first("opening the output", output.is_finished):  # by the job that held the folder until now
+        now = from_first("opening the output", output.earlier)  # the job that held the folder may have gone on
+        if now is not None and now.finished and now != self.earlier:
             raise SeqparError(f"Another job has just finished this run. Its model is in {output.final}.")
-        saved = from_first("looking for a checkpoint", output.checkpoints.latest)
-        if saved is not None and saved.engine != self.engine.format:
-            needs = saved.engine if "deepspeed" in saved.engine else "parallel.engine=ddp or fsdp"
-            raise SeqparError(f"The checkpoint {saved.folder} resumes only with {needs}. Run it that way.")
+        self.earlier, saved = now, self._checkpoint()
 
-        self.rows, self.held_out = load_rows(config, self.tokenizer, self.say)
         self._check_vocabulary()
-        self.inputs: dict[str, Any] = {"tokens": self.rows.summary["digest"]}
-        self._check_inputs(saved, "tokens", "The training data, or the tokenizer, has changed")
+        self.inputs["tokens"] = self.rows.digest
+        if saved is not None and began_with_release(saved.inputs):
+            self.inputs["began with"] = "0.1"
+        self._check_inputs(saved)
+        self.position = saved.position if saved else Position()
+        self.schedule = Schedule(config.train, self.rows.count, self.position)
+        if config.train.epochs is not None:
+            self.say(f"train.epochs={config.train.epochs:g} makes {self.schedule.steps:,} step(s)")
+        self._freeze_idle_modules(saved)
         with peers_alive("loading the model"):
             self.engine.start(self.model, self.weights)
             self.inputs["frozen weights"] = self.weights.frozen_checksum
-            self._check_inputs(saved, "frozen weights", f"The frozen weights of {config.model.name} have changed")
+            if config.dpo is not None:
+                self.inputs["reference weights"] = self.weights.checksum if config.model.pretrained else "random"
+            self._check_inputs(saved)
+            self._choose_objectives()
             if saved is not None:
                 self.engine.load(saved.folder, saved.position.step)
-                self.position = saved.position
-                self.say("\n  ".join([f"Resuming from {saved.folder}", *changes(config_of(saved), config).values()]))
-        on_first("writing the output", self._start_record)
+                notes = [*changes(config_of(saved.config, saved.folder), config).values()]
+                notes += ["it has format 1, with no checksums to check"] * (saved.format == 1)
+                self.say("\n  ".join([f"Resuming from {saved.folder}", *notes]))
+        on_first("writing the output", lambda: self._start_record(saved))
 
     def steps(self) -> Iterator[dict[str, Any]]:
         """Train, giving each step's metrics. At the end, save the model; after a stop, a checkpoint."""
-        train, every = self.config.train, self.config.checkpoint.every
-        while self.position.step < train.steps:
+        settings, last = self.config.checkpoint, self.schedule.steps
+        while self.position.step < last:
             step = self.position.step + 1
             with peers_alive(f"step {step}"):
                 metrics = self._step(step)
                 stop = self._record(metrics)
-                if stop or (every and step % every == 0):
+                if stop or (settings.every and step % settings.every == 0) or (step == last and settings.last):
                     self._save()
             yield metrics
-            if stop and step < train.steps:
+            if stop and step < last:
                 self.stop_signal = stop
                 return
-        on_first("drawing the plot", lambda: plot(self.output.metrics, self.output.folder / "loss.png"))
+        on_first("writing the output", lambda: self.output.remember(complete=True, sequences=self.position.sequences))
         with peers_alive("saving the model"):
             export(self.output.final, self.engine, self.weights, self.tokenizer)
         self.finished = True
+        on_first("drawing the plot", self._plot)
+
+    def _asks_no_more(self, earlier: EarlierRun) -> bool:
+        """Of a finished run: whether this is the same one, and not a longer one. Anything else is refused."""
+        train, changed = self.config.train, training_changes(earlier.config, self.config)
+        now = {"tokens": self.rows.digest, "architecture": architecture_facts(self.architecture)}
+        before = earlier.inputs
+        if not before and self._released_digests and now["tokens"] not in self._released_digests:
+            before = {"tokens": None}
+        check_inputs(before, now, f"the run in {self.output.folder} ended", changes(earlier.config, self.config))
+        if not changed:
+            return True
+        taken = earlier.sequences or earlier.last_step * earlier.config.train.batch_size
+        if Schedule(train, self.rows.count, Position(earlier.last_step, taken)).steps <= earlier.last_step:
+            raise self.output.other_settings(changed, "raise train.steps or train.epochs to go on with them, ")
+        return False
+
+    def _checkpoint(self) -> Saved | None:
+        saved = self.output.checkpoints.soundest(self.say)
+        if saved is None and self.earlier is not None and self.earlier.finished:
+            raise SeqparError(
+                f"The run in {self.output.folder} is finished, and has no checkpoint to go on from. To train its model "
+                f"further, pass model.name={self.output.final} output=ANOTHER_FOLDER."
+            )
+        if saved is not None and saved.engine != self.engine.format:
+            needs = saved.engine if "deepspeed" in saved.engine else "parallel.engine=ddp or fsdp"
+            raise SeqparError(f"The checkpoint {saved.folder} resumes only with {needs}. Run it that way.")
+        return saved
 
     def _build(self) -> tuple[Any, Weights]:
-        skeleton = build_skeleton(self.config.model, load_architecture(self.config))
+        skeleton = build_skeleton(self.config.model, self.architecture)
         weights = Weights(self.config, skeleton)
+        if self.config.dpo is not None:
+            without_dropout(skeleton)
         return prepare_model(skeleton, self.config, self.mesh), weights
+
+    def _freeze_idle_modules(self, saved: Saved | None) -> None:
+        """A checkpoint holds what was trained, so a run keeps the choice that it began with."""
+        names = idle_modules(self.model) if saved is None else saved.inputs.get("idle modules", [])
+        self.inputs["idle modules"] = names
+        freeze(self.model, names)
+        if names:
+            self.say(f"Text does not pass through {', '.join(names)}, so those weights stay as they are")
+
+    def _choose_objectives(self) -> None:
+        config, (rows, held_out) = self.config, self.data
+        self.evaluated = evaluated_rows(held_out, config.eval.max_sequences) if held_out else []
+        if config.dpo is None:
+            self.objective, self.held_out = Objective(rows), Objective(held_out) if held_out else None
+            return
+        ahead = (self.schedule.steps - self.position.step) * config.train.batch_size
+        wanted = (
+            range(rows.count) if ahead >= rows.count else rows.order(config.train.seed, self.position.sequences, ahead)
+        )
+        model = self.inputs["reference weights"], self.inputs["architecture"], config.train.dtype, config.train.seed
+
+        def scored(part: Mix, chosen: Any, name: str) -> Objective:
+            assert config.dpo is not None
+            pairs = Preferences(config.dpo, part)
+            with evaluating(self.model):
+                pairs.find_reference(self.engine, chosen, self.output.folder / "reference", (name, model), self.say)
+            return pairs
+
+        self.objective = scored(rows, wanted, "train")
+        self.held_out = scored(held_out, self.evaluated, "held out") if held_out else None
 
     def _check_vocabulary(self) -> None:
         size = self.model.get_input_embeddings().weight.shape[0]
-        largest = max(rows.summary["largest"] for rows in (self.rows, self.held_out) if rows is not None)
+        largest = max(rows.largest for rows in self.data if rows is not None)
         if largest >= size:
             raise SeqparError(
                 f"The tokenizer gives the id {largest}, but {self.config.model.name} has {size} tokens. Set "
                 "model.tokenizer to the model's own."
             )
 
-    def _check_inputs(self, saved: Saved | None, name: str, fault: str) -> None:
-        if saved is not None and saved.inputs.get(name) != self.inputs[name]:
-            raise SeqparError(
-                f"{fault} since {saved.folder} was saved, so the run cannot go on as it began. Put the old files "
-                "back, or pass output=ANOTHER_FOLDER."
-            )
+    def _check_inputs(self, saved: Saved | None) -> None:
+        if saved is not None:
+            changed = changes(config_of(saved.config, saved.folder), self.config)
+            check_inputs(saved.inputs, self.inputs, f"{saved.folder} was saved", changed)
+        elif self.earlier is not None:  # it starts again, and must not erase the log of another run
+            changed = changes(self.earlier.config, self.config)
+            check_inputs(self.earlier.inputs, self.inputs, f"the run in {self.output.folder} began", changed)
 
-    def _start_record(self) -> None:
-        self.output.start(self.position.step)
-        self.board = Board(self.output.folder, self.position.step)
-        self._exit.callback(self.board.close)
+    def _start_record(self, saved: Saved | None) -> None:
+        for note in self.output.start(saved, self.inputs):
+            self.say(note)
+        self.trackers = Trackers(self.config, self.position.step, self.output.record["trackers"], self.say)
+        self._exit.callback(
+            lambda: self.trackers.close("finished" if self.finished else "stopped" if self.stop_signal else "failed")
+        )
+        self.output.remember()
 
     def _step(self, step: int) -> dict[str, Any]:
-        train, before, start = self.config.train, self.position, time.perf_counter()
-        chosen = self.rows.order(train.seed, before.sequences, train.batch_size)
+        before, start, last = self.position, time.perf_counter(), self.schedule.steps
+        chosen = self.rows.order(self.config.train.seed, before.sequences, self.schedule.batch_size(before))
         with counted() as traffic:
-            metrics: dict[str, Any] = {"step": step, **train_step(self.engine, self.rows, chosen, step)}
+            means = train_step(self.engine, self.objective, chosen, step, self.schedule.rate(step))
         tokens = self.rows.real_tokens(chosen)
         self.position = Position(step, before.sequences + len(chosen), before.tokens + tokens)
-        metrics |= {
+        metrics: dict[str, Any] = {
+            "step": step,
+            **means,
             "tokens": self.position.tokens,
             "epoch": self.position.sequences / self.rows.count,
             "tokens_per_second": tokens / (time.perf_counter() - start),
@@ -138,8 +248,9 @@ class Run:
             "bytes_sent": traffic.sent,
             "routes": traffic.routes,
         }
-        if self.held_out is not None and (step == train.steps or step % (self.config.eval.every or train.steps) == 0):
-            metrics |= evaluate(self.engine, self.model, self.held_out)
+        if self.held_out is not None and (step == last or step % (self.config.eval.every or last) == 0):
+            with evaluating(self.model):
+                metrics |= self.held_out.evaluate(self.engine, self.evaluated)
         return metrics
 
     def _record(self, metrics: dict[str, Any]) -> int:
@@ -150,25 +261,24 @@ class Run:
         def write() -> Summary:
             if self.writes:
                 self.output.log(metrics)
-                self.board.add(metrics)
+                self.trackers.add(metrics)
             return Summary(counts=[self.stop_signal])
 
         return max(signal for (signal,) in agree(dist.group.WORLD, "writing the output", write))
 
     def _save(self) -> None:
-        checkpoints, step = self.output.checkpoints, self.position.step
-        settings = self.config.model_dump(mode="json")
-        saved = Saved(checkpoints.folder(step), replace(self.position), self.engine.format, settings, self.inputs)
-
-        def commit() -> None:
+        def sync() -> None:
             with files.writing(self.output.folder):
                 files.sync(self.output.metrics)  # a checkpoint must not outlive the record of its steps
-            checkpoints.commit(saved, self.config.checkpoint.keep)
 
+        checkpoints, settings = self.output.checkpoints, self.config.model_dump(mode="json")
+        folder = checkpoints.folder(self.position.step)
+        saved = Saved(folder, replace(self.position), self.engine.format, settings, self.inputs)
+        on_first("saving a checkpoint", sync)
+        checkpoints.save(saved, self.engine.save, self.config.checkpoint.keep)
+
+    def _plot(self) -> None:
         try:
-            on_first("saving a checkpoint", lambda: checkpoints.begin(step))
-            self.engine.save(files.partial_of(saved.folder))
-            on_first("saving a checkpoint", commit)
-        finally:
-            if self.writes:
-                checkpoints.clear_partial()
+            self.output.write("loss.png", plot(self.output.metrics, per="token" if self.config.dpo is None else "pair"))
+        except Exception as error:  # the model is saved, and a picture is no reason to fail
+            self.say(f"The plot was not drawn: {error}")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from seqpar.errors import SeqparError
@@ -31,6 +32,30 @@ def memory_settings(config: Config) -> Settings:
     if config.train.gradient_checkpointing and settings.checkpoint in ("off", "keep_attention"):
         return replace(settings, checkpoint="layers")
     return settings
+
+
+def idle_modules(model: Any) -> list[str]:
+    """The towers and projectors of a model for several kinds of input. Weight decay alone would change them."""
+    stack, head = Anatomy(model).stack, model.get_output_embeddings()
+    path = next(name for name, module in model.named_modules() if module is stack).split(".")
+    idle: list[str] = []
+    for depth in range(len(path)):
+        parent = model.get_submodule(".".join(path[:depth]))
+        beside = {name: m for name, m in parent.named_children() if name != path[depth] and head not in m.modules()}
+        is_composite = isinstance(parent, PreTrainedModel) and parent.config.get_text_config() is not parent.config
+        if is_composite and any(isinstance(module, PreTrainedModel) for module in beside.values()):
+            trained = (name for name, m in beside.items() if any(p.requires_grad for p in m.parameters()))
+            idle += [".".join([*path[:depth], name]) for name in trained]
+    return idle
+
+
+def freeze(model: Any, names: list[str]) -> None:
+    """But for weights that the rest of the model shares."""
+    inside = tuple(f"{name}." for name in names)
+    shared = {id(p) for name, p in model.named_parameters(remove_duplicate=False) if not name.startswith(inside)}
+    for p in model.parameters():
+        if id(p) not in shared:
+            p.requires_grad_(False)
 
 
 def add_lora(model: Any, lora: Lora) -> None:

@@ -1,4 +1,7 @@
-"""Work that all ranks of the job do together, so that a refusal on any of them is raised on all."""
+"""Work that all ranks of the job do together, so that a refusal on any of them is raised on all.
+
+With no process group, as in `seqpar data`, this process is the job.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -28,6 +31,8 @@ def on_first(what: str, work: Callable[[], object]) -> None:
 
 def from_first(what: str, work: Callable[[], T]) -> T:
     """The first rank's result of `work`, on all ranks."""
+    if not dist.is_initialized():
+        return work()
     assert dist.group.WORLD is not None
     result = together(what, lambda: work() if dist.get_rank() == 0 else None)
     return share(dist.group.WORLD, result)[0]

@@ -1,18 +1,16 @@
 """Finding text files, and reading them however they were saved."""
 
-import bz2
 import codecs
 import glob
-import gzip
 import io
-import lzma
 import os
 import re
 import sysconfig
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
 
 from seqpar.errors import SeqparError
 
@@ -23,20 +21,24 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_COMPRESSED: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _ESCAPED = re.compile("[\udc80-\udcff]")
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def kind_of(path: Path) -> str:
-    """The suffix that says what a file holds: ".jsonl" for a.JSONL.gz."""
-    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+def printable(text: str) -> str:
+    """With every character that would steer a terminal spelled out."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def read_lines(path: Path, longest: int = -1) -> Iterator[str]:
     """Lines that end in \\n, with no byte order mark. One of more than `longest` characters comes in pieces."""
     number = 1
     try:
-        with _COMPRESSED.get(path.suffix.lower(), open)(path, "rb") as file:
+        # datasets decompresses through the same table of fsspec's.
+        with (
+            path.open("rb", buffering=0) as raw,
+            io.BufferedReader(compr[infer_compression(path.name)](raw, mode="rb")) as file,
+        ):
             head = file.peek(4)
             encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), "utf-8-sig")
             # Bad bytes are let through as surrogates, because the decoder runs ahead and cannot tell their line.
@@ -53,7 +55,9 @@ def read_lines(path: Path, longest: int = -1) -> Iterator[str]:
                 yield line.removeprefix("\ufeff")
     except UnicodeError:
         raise SeqparError(f"{path} is not {encoding} text after line {number}. Save the file as UTF-8.") from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except SeqparError:
+        raise
+    except Exception as error:  # each decompressor has a type of its own
         raise SeqparError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
 
@@ -73,13 +77,26 @@ def find_files(patterns: Sequence[str], key: str = "data.files") -> list[Path]:
     for pattern in patterns:
         full = os.path.expanduser(pattern)
         if pattern.startswith("stdlib:"):
-            full = os.path.join(glob.escape(sysconfig.get_path("stdlib")), pattern.removeprefix("stdlib:"))
+            full = os.path.join(sysconfig.get_path("stdlib"), pattern.removeprefix("stdlib:"))
         if os.path.isdir(full):
             raise SeqparError(
                 f"{key} names the folder {pattern}. Name its files, such as {os.path.join(pattern, '*.txt')}."
             )
-        found = [full] if os.path.isfile(full) else sorted(filter(os.path.isfile, glob.glob(full, recursive=True)))
+        found = [full] if os.path.isfile(full) else _matches(full)
         if not found:
             raise SeqparError(f"{key} names {pattern}, which matches no file. Relative paths start in {Path.cwd()}.")
         files += [Path(os.path.abspath(name)) for name in found]
     return list(dict.fromkeys(files))
+
+
+def _matches(pattern: str) -> list[str]:
+    """Brackets are more often part of a name, as in `data [v2]/*.txt`, than a choice of characters."""
+    for reading in dict.fromkeys([pattern.replace("[", "[[]"), _with_real_folders(pattern), pattern]):
+        if found := sorted(filter(os.path.isfile, glob.glob(reading, recursive=True))):
+            return found
+    return []
+
+
+def _with_real_folders(pattern: str) -> str:
+    folder = next(parent for parent in (*Path(pattern).parents, Path()) if os.path.isdir(parent))
+    return os.path.join(glob.escape(str(folder)), Path(pattern).relative_to(folder))

@@ -59,10 +59,10 @@ class Weights:
         outside = sum(p.numel() for p in skeleton.parameters()) - inside
         size = min(max(outside * len(stack) // max(inside, 1), 1), math.ceil(len(stack) / 4))
         self.groups = [range(start, min(start + size, len(stack))) for start in range(0, len(stack), size)]
-        self.frozen_checksum = 0
+        self.checksum = self.frozen_checksum = 0  # of samples
 
     def __iter__(self) -> Iterator[Part]:
-        self.frozen_checksum, left = 0, dict(self.slots)
+        self.checksum, self.frozen_checksum, left = 0, 0, dict(self.slots)
         for group in self.groups:
             part = together("loading the weights", partial(self._read, group, left), self._facts)
             yield part
@@ -78,7 +78,7 @@ class Weights:
         for slot, value in part:
             if isinstance(slot.get(), nn.Parameter):
                 sample = value.flatten()[:: max(value.numel() // 1021, 1)].float().contiguous().numpy().tobytes()
-                checksum = zlib.crc32(sample, checksum)
+                checksum, self.checksum = zlib.crc32(sample, checksum), zlib.crc32(sample, self.checksum)
                 if not slot.get().requires_grad:
                     self.frozen_checksum = zlib.crc32(sample, self.frozen_checksum)
         # Random weights may differ in their last bits between processors.

@@ -14,7 +14,7 @@ import pytest
 
 from seqpar.cli import main
 from seqpar.train.config_file import load_config
-from tests.train.runs import logged_curve, plain_run
+from tests.train.runs import logged, logged_curve, plain_run, slow
 
 ROOT = Path(__file__).parents[2]
 PYTHON, TORCHRUN = (
@@ -87,7 +87,7 @@ def test_a_rank_that_dies_ends_the_job_with_a_message(run_file):
     assert "Traceback" not in errors
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("number", [signal.SIGTERM, slow(signal.SIGINT), slow(signal.SIGHUP)])
 def test_a_signal_saves_the_step_before_the_job_ends(run_file, number):
     command = [*PYTHON, "-m", "seqpar", "train", "--nproc", "2", run_file, "train.steps=9999", "checkpoint.every=null"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=ENVIRONMENT) as job:
@@ -104,11 +104,71 @@ def test_a_signal_saves_the_step_before_the_job_ends(run_file, number):
     assert os.listdir(run_file.parent / "out" / "checkpoints") == [f"step-{steps:08}"]
 
 
+def wait_for_steps(job, metrics, count):
+    while not (metrics.exists() and metrics.read_bytes().count(b"\n") >= count):
+        assert job.poll() is None
+        time.sleep(0.02)
+
+
+@pytest.mark.parametrize("nproc", ["1", slow("2")])
+def test_a_closed_terminal_loses_no_finished_step(run_file, nproc):
+    out, (ours, theirs) = run_file.parent / "out", os.openpty()
+    command = [
+        *PYTHON,
+        "-m",
+        "seqpar",
+        "train",
+        "--nproc",
+        nproc,
+        run_file,
+        "train.steps=9999",
+        "checkpoint.every=null",
+    ]
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=ENVIRONMENT | {"TERM": "xterm"}) as job:
+        try:
+            os.close(theirs)
+            wait_for_steps(job, out / "metrics.jsonl", 1)
+            os.close(ours)
+            wait_for_steps(job, out / "metrics.jsonl", (out / "metrics.jsonl").read_text().count("\n") + 10)
+            for _ in range(3):  # the kernel sends it, and so does the shell
+                job.send_signal(signal.SIGHUP)
+                time.sleep(0.01)
+            assert job.wait(timeout=100) in (128 + signal.SIGHUP, -signal.SIGHUP)
+        finally:
+            job.kill()
+    assert os.listdir(out / "checkpoints") == [f"step-{len(logged(out)):08}"]
+
+
+@pytest.mark.slow
+def test_under_nohup_a_run_goes_on_after_sighup(run_file):
+    metrics = run_file.parent / "out" / "metrics.jsonl"
+    command = ["nohup", *PYTHON, "-m", "seqpar", "train", "--nproc", "2", run_file, "train.steps=40"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=ENVIRONMENT, start_new_session=True) as job:
+        try:
+            wait_for_steps(job, metrics, 2)
+            os.killpg(job.pid, signal.SIGHUP)
+            assert job.wait(timeout=200) == 0
+        finally:
+            job.kill()
+    assert len(logged(metrics.parent)) == 40
+
+
+def test_data_shows_the_summary_and_marked_samples_and_trains_nothing(run_file, tmp_path, capsys):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "[bold]ask", "response": "tell", "\x1b[2Jid": 1}))
+    assert main(["data", str(run_file), f"data.files={tmp_path}/a.jsonl", "--samples", "1"]) == 0
+    shown = capsys.readouterr().out
+    assert "1 document(s), 14 tokens (5 targets) in 1 sequence(s) of 33, with 57.6% padding" in shown
+    assert "\x1b" not in shown
+    assert shown.replace(" ", "").endswith("context|[bold]ask\ntarget|tell<end>\n")
+    assert os.listdir(tmp_path / "out") == ["tokens"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--nproc", "2", "parallel.sp=3"], "sp=3 does not divide the 2 ranks"),
         (["data.files=[b]old.txt"], "names [b]old.txt"),
+        (["data.files=\x1b[2J.txt"], r"names \x1b[2J.txt"),
     ],
 )
 def test_a_bad_run_gets_one_message_before_any_rank_starts(run_file, capsys, arguments, message):

@@ -38,7 +38,7 @@ def engines(*usual):
     return pytest.mark.parametrize("name", [name if name in usual else slow(name) for name in ENGINES])
 
 
-def train(_, path, *overrides, stop_after=None, crash_after=None):
+def train(_, path, *overrides, stop_after=None, crash_after=None, say=lambda text: None):
     """The steps that this attempt took."""
     from transformers.utils.logging import disable_progress_bar
 
@@ -46,7 +46,7 @@ def train(_, path, *overrides, stop_after=None, crash_after=None):
 
     disable_progress_bar()
     taken = []
-    with Run(load_config(str(path), overrides)) as run:
+    with Run(load_config(str(path), overrides), say) as run:
         if run.finished:
             return "finished"
         run.load()
@@ -57,6 +57,13 @@ def train(_, path, *overrides, stop_after=None, crash_after=None):
             if metrics["step"] + 1 == stop_after and dist.get_rank() == dist.get_world_size() - 1:
                 run.stop_signal = signal.SIGTERM
     return taken
+
+
+def said(mesh, *args, **kwargs):
+    """What the first rank told the user."""
+    lines = []
+    train(mesh, *args, say=lines.append, **kwargs)
+    return "\n".join(lines)
 
 
 def refused(mesh, path, message, *overrides):
@@ -78,19 +85,25 @@ def token_losses(model, ids):
     return F.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")
 
 
-def plain_run(config, model=None, rates=None):
-    """The curve and the model from plain transformers, a document at a time."""
+def plain_run(config, model=None, rates=None, make=torch.optim.AdamW, later=None):
+    """The curve and the model from plain transformers, a document at a time. `later`: settings from step 3 on."""
     model = model or AutoModelForCausalLM.from_pretrained(config.model.name)
     rows, settings, curve = plain_rows(config), config.train, []
     groups = [[p for p in model.parameters() if (p.ndim > 1) == matrix] for matrix in (True, False)]
-    optimizer = torch.optim.AdamW([{"params": groups[0]}, {"params": groups[1], "weight_decay": 0}])
+    optimizer = make([{"params": groups[0]}, {"params": groups[1], "weight_decay": 0}])
     optimizer.param_groups[0]["weight_decay"] = settings.weight_decay
     for step in range(settings.steps):
+        limit = 1.0
+        if later and step >= 2:
+            limit = later["max_grad_norm"]
+            optimizer.param_groups[0]["weight_decay"] = later["weight_decay"]
+            for group in optimizer.param_groups:
+                group.update(betas=later["betas"], eps=later["eps"])
         places = [divmod(step * settings.batch_size + i, len(rows)) for i in range(settings.batch_size)]
         parts = [part for epoch, index in places for part in rows[shuffled(index, len(rows), settings.seed, epoch)]]
         loss = torch.cat([token_losses(model, part) for part in parts]).mean()
         loss.backward()
-        curve += [loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()]
+        curve += [loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), limit).item()]
         for group in optimizer.param_groups:
             group["lr"] = rates[step] if rates else settings.lr
         optimizer.step()

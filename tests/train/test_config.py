@@ -60,6 +60,11 @@ def test_overrides_are_typed_by_the_schema_and_text_stays_text(load):
         (CLEAN, ["parallel.zero_stage=3"], "Use parallel.engine=deepspeed"),
         (CLEAN, ["data.dataset=d"], "both given"),
         (CLEAN, ["eval.every=2"], "needs held-out data"),
+        (CLEAN, ["data.seq_len=1.3k"], "data.seq_len is '1.3k'. Use a whole number of tokens, such as"),
+        (CLEAN, ["train={steps: 2, epochs: 1}"], "train.steps and train.epochs are both given"),
+        (CLEAN, ["data.files=null", "data.mix=[{files: a, weight: 1}, {files: b}]"], "Only some entries"),
+        (CLEAN, ["data.mix=[{files: a, wieght: 1}]"], "Did you mean data.mix.weight"),
+        (CLEAN, ["data.mix=[{files: a}]", "data.mix.1.weight=2"], "a list of 1, counted from 0"),
         ("", [], "holds no settings"),
     ],
 )
@@ -81,6 +86,21 @@ def test_a_fault_is_named(load, text, overrides, message):
 )
 def test_memory_keys_refine_what_save_implies(load, overrides, expected):
     assert repr(memory_settings(load(CLEAN, *overrides))) == repr(expected)
+
+
+def test_lengths_may_be_written_in_k_and_m(load):
+    lengths = [load(CLEAN, f"data.seq_len={text}").data.seq_len for text in ("128k", "1.5K", "1m", "128_000")]
+    assert lengths == [131072, 1536, 2**20, 128000]
+    assert load(CLEAN, "memory.tile_loss=4k").memory.tile_loss == 4096
+
+
+def test_overrides_reach_into_lists_and_take_the_place_of_their_rivals(load):
+    config = load(CLEAN + "dpo:\n", "data.files=null", "data.mix=[{files: a, weight: 1}]", "data.mix.0.weight=2e-1")
+    assert (config.data.mix[0].weight, config.dpo.beta) == (0.2, 0.1)
+    assert load(CLEAN, "train.steps=5", "train.epochs=2").train.epochs == 2
+    assert load(CLEAN, "train.epochs=2", "train.steps=5").train.epochs is None
+    options = load(CLEAN, "train.optimizer_options={a: 1e-4, b: true, c: [1, x]}").train.optimizer_options
+    assert repr(options) == "{'a': 0.0001, 'b': True, 'c': [1, 'x']}"
 
 
 def test_files_are_found_once_and_literal_names_win(tmp_path):

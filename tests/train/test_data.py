@@ -3,41 +3,19 @@ import json
 
 import datasets
 import pytest
-from transformers import AutoTokenizer
 
 from seqpar import SeqparError
-from seqpar.train.config import Data
-from seqpar.train.data import cache, records
-from seqpar.train.data.rows import Rows, shuffled
+from seqpar.train.data import records
+from seqpar.train.data.rows import shuffled
 
 TEXTS = ["Première\nligne", "Second <end> one"]
-LINES = "".join(json.dumps({"text": text, "id": 1}, ensure_ascii=False) + "\n" for text in TEXTS)
+LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
 TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}<end>\n{% endfor %}"
 TEMPLATES = {
     "usual": TURNS + "{% if add_generation_prompt %}[assistant]{% endif %}",
     "no header to prompt with": TURNS,
     "a prompt that the history lacks": TURNS + "{% if add_generation_prompt %}[assistant]<think>{% endif %}",
 }
-
-
-@pytest.fixture
-def tokenizer(tiny_model):
-    return AutoTokenizer.from_pretrained(tiny_model)
-
-
-@pytest.fixture
-def pack(tokenizer, tmp_path_factory):
-    def pack(name=None, content=b"", seq_len=16, **settings):
-        folder = tmp_path_factory.mktemp("my data")
-        if name:
-            content = "\n".join(map(json.dumps, content)) if isinstance(content, list) else content
-            (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-            settings["files"] = str(folder / name)
-        data = Data(seq_len=seq_len, **settings)
-        list(cache.build(cache.find_sources(data)[0], data, tokenizer, folder / "cache"))
-        return Rows(folder / "cache")
-
-    return pack
 
 
 def learned(rows, tokenizer):
@@ -102,9 +80,9 @@ def test_text_stays_text_however_it_is_saved_or_cut_into_passages(pack, monkeypa
     assert pack("a.md", text).summary == clean.summary
 
 
-def test_a_prompt_is_no_target_and_is_split_only_if_it_is_too_long(pack, tokenizer):
+def test_a_prompt_is_no_target_and_is_split_only_if_it_is_too_long_and_that_is_asked_for(pack, tokenizer):
     pairs = ("ab", "c"), ("def", "gh"), ("ijklmnopq", "rs")
-    rows = pack("a.jsonl", [{"prompt": p, "completion": c} for p, c in pairs], seq_len=8)
+    rows = pack("a.jsonl", [{"prompt": p, "completion": c} for p, c in pairs], seq_len=8, too_long="split")
     assert learned(rows, tokenizer) == ["..c$....", "...gh$..", ".rs$...."]
     assert "1 prompt(s) or chat(s) are longer" in rows.describe()
     assert "8 token(s) were left out" in rows.describe()
@@ -136,7 +114,7 @@ def test_only_a_chats_answers_are_targets(pack, tokenizer, template):
         ("a.txt", b"ok\n" * 9000 + b"caf\xe9", "line 9001, is not utf-8"),
         ("a.txt.gz", gzip.compress(LINES.encode())[:-9], "cannot be read"),
         ("a.parquet", "text", "cannot be read as Parquet"),
-        ("a.csv", "text\nx", "not text, JSON Lines or Parquet"),
+        ("a.xlsx", "text\nx", "not text, JSON Lines, CSV"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 45 else "",
 )

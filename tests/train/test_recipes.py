@@ -18,7 +18,10 @@ def test_a_recipe_trains_with_a_tiny_model_in_place_of_its_own(pool, name, tiny_
     assert (config.parallel.sp or 1) % config.parallel.ring == 0
     if config.parallel.engine == "deepspeed":
         engine("zero3")
-    (tmp_path / "a.jsonl").write_text(json.dumps({"text": "Some words to learn. " * 9}))
+    assert config.data.packing == "best_fit"
+    pairs = [{"prompt": f"Pair number {n}:", "chosen": " good words", "rejected": " bad"} for n in range(3)]
+    records = pairs if config.dpo else [{"text": "Some words to learn. " * 9}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
     sizes = f"parallel.sp={min(config.parallel.sp or 4, 4)}", f"parallel.ring={min(config.parallel.ring, 2)}"
     small = f"model.name={tiny_model}", f"data.files={tmp_path}/a.jsonl", "data.seq_len=32", "train.batch_size=2"
     pool.run(4, train, name, *sizes, *small, "train.steps=1", f"output={tmp_path}/out")

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import pickle
@@ -10,8 +11,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from seqpar.train.checkpoints import checksum
 from seqpar.train.config_file import load_config
-from tests.train.runs import engine, final_model, logged_curve, plain_run, refused, slow, train
+from seqpar.train.data.cache import Tokeniser, find_sources, folder_name
+from seqpar.train.data.rows import Rows
+from seqpar.train.loading import load_tokenizer
+from tests.train.runs import engine, final_model, logged_curve, plain_run, refused, said, slow, train
 from tests.train.test_engines import other_model, same_weights
 
 
@@ -59,7 +64,7 @@ def test_a_crash_loses_only_the_steps_after_the_last_whole_checkpoint(pool, run_
         file.write('{"step": 8, "lo')
     assert pool.run(4, train, run_file, *overrides)[0] == [7, 8, 9]
     assert logged_curve(config.folder) == pytest.approx(plain_run(config)[0], rel=1e-3)
-    assert sorted(os.listdir(config.folder / "checkpoints")) == ["step-00000006", "step-00000008"]
+    assert sorted(os.listdir(config.folder / "checkpoints")) == ["step-00000008", "step-00000009"]
 
 
 def test_a_resume_that_would_be_another_run_is_refused(pool, run_file, tmp_path):
@@ -69,6 +74,10 @@ def test_a_resume_that_would_be_another_run_is_refused(pool, run_file, tmp_path)
         "model.lora.rank=2": "other model settings",
         "train.seed=1": "train.seed was 0",
         "train.steps=1": "at step 2 already",
+        "train.epochs=1": "has done 1.2 already",
+        "train.optimizer=sgd": "train.optimizer was adamw and is sgd",
+        "data.packing=best_fit": "data.packing was in_order",
+        f"data.files={tmp_path}/a text.txt": "training data, or the tokenizer, has changed .*data.files was",
     }.items():
         pool.run(4, refused, run_file, message, override)
     text = tmp_path / "b text.txt"
@@ -77,17 +86,20 @@ def test_a_resume_that_would_be_another_run_is_refused(pool, run_file, tmp_path)
     pool.run(4, refused, run_file, "training data, or the tokenizer, has changed")
     text.write_text(before)
 
-    state = tmp_path / "out" / "checkpoints" / "step-00000002" / "state.json"
-    before = state.read_text()
-    state.write_text(before.replace('"format": 1', '"format": 2'))
-    pool.run(4, refused, run_file, "has format 2")
-    state.write_text(before.replace('".metadata": ', '".metadata": 1'))
-    pool.run(4, refused, run_file, "is damaged: .metadata does not have")
-    state.write_text(before)
+    folder = tmp_path / "out" / "checkpoints" / "step-00000002"
+    state = json.loads((folder / "state.json").read_text())
+    sign(folder, state | {"format": 3})
+    pool.run(4, refused, run_file, "has format 3")
+    sign(folder, state)
     assert pool.run(4, train, run_file, "train.steps=5")[0] == [3, 4, 5]
     assert logged_curve(tmp_path / "out") == pytest.approx(
         plain_run(load_config(str(run_file), ["train.steps=5"]))[0], rel=1e-4
     )
+
+
+def sign(folder, state):
+    (folder / "state.json").write_text(json.dumps(state))
+    (folder / "state.xxh128").write_text(checksum(folder / "state.json"))
 
 
 class Payload:
@@ -108,7 +120,7 @@ def test_loading_a_checkpoint_runs_no_code(pool, run_file, tmp_path, name, patte
     with target.open("wb") as file:
         (pickle.dump if name == "ddp" else torch.save)(Payload(tmp_path / "ran"), file)
     state = json.loads((folder / "state.json").read_text())
-    (folder / "state.json").write_text(json.dumps(state | {"files": {}}))
+    sign(folder, state | {"files": {}, "checksums": {}})
     pool.run(4, refused, run_file, "cannot be loaded.*plain data", *engine(name))
     assert not (tmp_path / "ran").exists()
     if name == "zero2":
@@ -143,8 +155,41 @@ def _train_in(mesh, folder, *args):
         return train(mesh, *args)
 
 
-def test_a_checkpoint_of_format_1_still_resumes(pool, tmp_path):
-    """The folder holds a run that two ranks stopped after step 2, and its unbroken curve. Never make it again."""
-    folder = shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "run")
+@pytest.mark.parametrize("name", ["format_1", "format_2"])
+def test_a_stored_checkpoint_still_resumes(pool, tmp_path, name):
+    """The folder holds a run that was stopped after step 2, and its unbroken curve. Never make it again."""
+    folder = shutil.copytree(Path(__file__).parent / name, tmp_path / "run")
+    shutil.copytree(Path(__file__).parent / "format_1" / "model", folder / "model", dirs_exist_ok=True)
     assert pool.run(4, _train_in, folder, "run.yaml")[0] == [3, 4, 5]
     assert logged_curve(folder / "out") == pytest.approx(json.loads((folder / "curve.json").read_text()), rel=1e-4)
+
+
+def test_a_stored_cache_of_version_2_holds_the_rows_that_are_made_today(tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parent / "format_2")
+    config = load_config("run.yaml", ["model.name=../format_1/model", f"data.cache={tmp_path}"])
+    made, _ = Tokeniser(config, load_tokenizer(config.model), print).load()
+    stored = Rows(Path("cache"))
+    assert stored.summary["digest"] == made.digest
+    torch.testing.assert_close(stored.batch(range(stored.count)), made.batch(range(made.count)))
+
+
+@pytest.mark.parametrize(
+    ("cached", "message"), [(True, "the tokens that seqpar 0.1 made"), (False, "read that way again")]
+)
+def test_a_run_of_the_release_keeps_its_tokens_where_a_new_run_would_have_others(pool, tmp_path, cached, message):
+    """seqpar 0.1 wrote this run, and split its one long prompt. Never make it again."""
+    folder = shutil.copytree(Path(__file__).parent / "format_1_cache", tmp_path / "run")
+    shutil.copytree(Path(__file__).parent / "format_1" / "model", folder / "model")
+    if cached:  # a cache is named for its file's path and time, which are new here
+        config = load_config(str(folder / "run.yaml"), [f"data.files={folder}/a.jsonl", f"model.name={folder}/model"])
+        name = folder_name(find_sources(config.data)[0], config.data, load_tokenizer(config.model), version=1)
+        shutil.copytree(folder / "cache", folder / "out" / "tokens" / name)
+    for stop in (4, None):
+        assert message in pool.run(4, _said_in, folder, "run.yaml", stop_after=stop)[0]
+    assert logged_curve(folder / "out") == pytest.approx(json.loads((folder / "curve.json").read_text()), rel=1e-4)
+    assert not list((folder / "out").glob("config-*"))
+
+
+def _said_in(mesh, folder, *args, **kwargs):
+    with contextlib.chdir(folder):
+        return said(mesh, *args, **kwargs)

@@ -4,8 +4,7 @@ import hashlib
 import json
 import shutil
 import time
-from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,76 +15,110 @@ from filelock import FileLock, Timeout
 from seqpar.errors import SeqparError
 from seqpar.train import files
 from seqpar.train.config import Config, Data
-from seqpar.train.data.packing import Packer
-from seqpar.train.data.records import Passage, check_kind, read_dataset, read_file
-from seqpar.train.data.rows import Rows
+from seqpar.train.data.packing import BestFitPacker, Packer
+from seqpar.train.data.records import Interpreter
+from seqpar.train.data.rows import Mix, Rows
+from seqpar.train.data.sources import Source, all_sources, find_sources
+from seqpar.train.data.tally import Tally, remarks
 from seqpar.train.data.tokens import Encoder
+from seqpar.train.data.workers import encoded
 from seqpar.train.ranks import from_first, together
-from seqpar.train.text import find_files
 
-_VERSION = 1
+__all__ = ["Source", "Tokeniser", "build", "find_sources", "released_digests"]
 
-
-@dataclass(frozen=True)
-class Source:
-    key: str  # the setting that names it
-    paths: list[Path]
-    split: str | None = None
-
-    def passages(self, data: Data) -> Iterator[Passage]:
-        if data.dataset and self.split:
-            yield from read_dataset(data.dataset, data.subset, self.split, data.text_field)
-        else:
-            for path in self.paths:
-                yield from read_file(path, data.text_field)
+_VERSION = 2
+_SETTINGS = "format delimiter fields as_chat template_options special_tokens too_long packing".split()
+_PROGRESS_SECONDS = 5
 
 
-def find_sources(data: Data) -> tuple[Source, Source | None]:
-    """The training data and, if it is a separate one, the held-out set."""
-    paths, eval_paths = find_files(data.files), find_files(data.eval_files, "data.eval_files")
-    for path in paths + eval_paths:
-        check_kind(path)
-    if shared := sorted(set(paths) & set(eval_paths)):
-        raise SeqparError(f"{shared[0]} is in both data.files and data.eval_files. Keep held-out data out of training.")
-    folder = Path(data.dataset or "").expanduser()
-    inside = sorted(filter(Path.is_file, folder.rglob("*"))) if data.dataset and folder.is_dir() else []
-    train = Source("data.dataset", inside, data.split) if data.dataset else Source("data.files", paths)
-    if data.eval_split:
-        return train, Source("data.eval_split", inside, data.eval_split)
-    return train, Source("data.eval_files", eval_paths) if eval_paths else None
+@dataclass
+class Tokeniser:
+    """All ranks make the same calls. Only the first looks at the files, or holds their list."""
+
+    config: Config
+    tokenizer: Any
+    say: Callable[[str], None]
+    #: For a run that seqpar 0.1 began: of the tokens that it has trained on. It goes on with those, if it can.
+    digests: Sequence[str] = ()
+
+    def load(self) -> tuple[Mix, Mix | None]:
+        """The rows to train on and those held out."""
+        data = self.config.data
+        found: list[tuple[Source, Data]] = []
+
+        def find() -> list[tuple[str, Path]]:
+            sets, separate = all_sources(data)
+            found.extend([*sets, *([(separate, data)] if separate else [])])
+            return [(source.key, self._folder(source, own)) for source, own in found]
+
+        folders = from_first("finding the data", find)
+        sets = [self._rows(key, folder, found[index : index + 1]) for index, (key, folder) in enumerate(folders)]
+        counts = sets[0].summary["counts"]
+        if self.digests and sets[0].summary["digest"] not in self.digests and "lost tokens" in counts:
+            self.say("seqpar 0.1 began this run, and split what is too long, so the data is read that way again")
+            config = self.config.model_copy(update={"data": data.model_copy(update={"too_long": "split"})})
+            return Tokeniser(config, self.tokenizer, self.say).load()
+        held_out = [sets.pop()] if data.eval_files or data.eval_split else []
+        if data.eval_fraction:
+            edges = [self._edge(rows) for rows in sets]
+            held_out = [Rows(rows.folder, slice(edge, None)) for rows, edge in zip(sets, edges, strict=True)]
+            sets = [Rows(rows.folder, slice(edge)) for rows, edge in zip(sets, edges, strict=True)]
+            self.say(f"The last {' + '.join(f'{rows.count:,}' for rows in held_out)} sequence(s) are held out")
+        weights = [entry.weight for entry in data.mix if entry.weight is not None]
+        mix = Mix(sets, weights, self.config.train.batch_size if data.order == "by_cost" else None)
+        for index, rows in enumerate(sets if data.mix else ()):
+            share = float(mix.weights[index] / sum(mix.weights))
+            self.say(
+                f"data.mix.{index} gives {share:.1%} of the sequences, and is read "
+                f"{share * mix.count / rows.count:.2f} time(s) in an epoch of {mix.count:,}"
+            )
+        return mix, Mix(held_out) if held_out else None
+
+    def _edge(self, rows: Rows) -> int:
+        fraction = self.config.data.eval_fraction
+        edge = rows.count - max(round(rows.count * fraction), 1)
+        if edge < 1:
+            raise SeqparError(
+                f"data.eval_fraction={fraction} leaves none of the {rows.count} sequence(s) to train on. Lower it, or "
+                "add data."
+            )
+        return edge
+
+    def _folder(self, source: Source, data: Data) -> Path:
+        pairs = self.config.dpo is not None
+        unchanged = not pairs and all(getattr(data, name) == Data.model_fields[name].default for name in _SETTINGS)
+        if self.digests and unchanged:
+            folder = _root(self.config) / folder_name(source, data, self.tokenizer, version=1)
+            if folder.is_dir() and _open(folder).summary["digest"] in self.digests:
+                self.say(f"{source.key}: going on with the tokens that seqpar 0.1 made, and with its targets")
+                return folder
+        return _root(self.config) / folder_name(source, data, self.tokenizer, pairs=pairs)
+
+    def _rows(self, key: str, folder: Path, mine: list[tuple[Source, Data]]) -> Rows:
+        def building() -> Generator[str, None, None]:
+            ((source, data),) = mine
+            yield from build(source, data, self.tokenizer, folder, pairs=self.config.dpo is not None)
+
+        # The ranks meet every second, so that hours of tokenising do not look like a dead peer.
+        with closing(building()) as work:
+            said = time.monotonic()
+            while (progress := from_first("reading the data", lambda: next(work, None))) is not None:
+                if time.monotonic() > said + _PROGRESS_SECONDS:
+                    self.say(f"Tokenising {key}: {progress}")
+                    said = time.monotonic()
+        rows = together("opening the tokenised data", lambda: _open(folder))
+        self.say(f"{key}: {rows.describe()}")
+        return rows
 
 
-def load_rows(config: Config, tokenizer: Any, say: Callable[[str], None]) -> tuple[Rows, Rows | None]:
-    """The rows to train on and those held out. All ranks call this."""
-    train, separate = from_first("finding the data", lambda: find_sources(config.data))
-    rows = _rows_of(train, config, tokenizer, say)
-    if separate is not None:
-        return rows, _rows_of(separate, config, tokenizer, say)
-    if not config.data.eval_fraction:
-        return rows, None
-    edge = rows.count - max(round(rows.count * config.data.eval_fraction), 1)
-    if edge < 1:
-        raise SeqparError(
-            f"data.eval_fraction={config.data.eval_fraction} leaves none of the {rows.count} sequence(s) to train on. "
-            "Lower it, or add data."
-        )
-    say(f"The last {rows.count - edge:,} sequence(s) are held out")
-    return Rows(rows.folder, slice(edge)), Rows(rows.folder, slice(edge, None))
+def _root(config: Config) -> Path:
+    return Path(config.data.cache).expanduser() if config.data.cache else config.folder / "tokens"
 
 
-def _rows_of(source: Source, config: Config, tokenizer: Any, say: Callable[[str], None]) -> Rows:
-    root = Path(config.data.cache).expanduser() if config.data.cache else config.folder / "tokens"
-    folder = root / from_first("finding the data", lambda: _name(source, config.data, tokenizer))
-    # The ranks meet every second, so that hours of tokenising do not look like a dead peer.
-    with closing(build(source, config.data, tokenizer, folder)) as work:
-        said = time.monotonic()
-        while (tokens := from_first("reading the data", lambda: next(work, None))) is not None:
-            if time.monotonic() > said + 10:
-                say(f"Tokenising {source.key}: {tokens:,} tokens so far")
-                said = time.monotonic()
-    rows = together("opening the tokenised data", lambda: _open(folder))
-    say(f"{source.key}: {rows.describe()}")
-    return rows
+def released_digests(config: Config) -> list[str]:
+    """Of the caches that seqpar 0.1 has left."""
+    summaries = [_open(path.parent).summary for path in sorted(_root(config).glob("*/summary.json"))]
+    return [summary["digest"] for summary in summaries if "version" not in summary]
 
 
 def _open(folder: Path) -> Rows:
@@ -98,16 +131,22 @@ def _open(folder: Path) -> Rows:
         ) from None
 
 
-def _name(source: Source, data: Data, tokenizer: Any) -> str:
+def folder_name(source: Source, data: Data, tokenizer: Any, *, pairs: bool = False, version: int = _VERSION) -> str:
+    """A digest of everything that the rows depend on."""
     stamps = [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in source.paths]
     vocabulary = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
     dataset = source.split and (data.dataset, data.subset, source.split)
-    facts = _VERSION, stamps, dataset, data.text_field, data.seq_len, tokenizer.eos_token_id, tokenizer.chat_template
+    facts: tuple[Any, ...] = version, stamps, dataset, data.text_field, data.seq_len
+    facts += tokenizer.eos_token_id, tokenizer.chat_template
+    if version > 1:
+        facts += pairs, tokenizer.special_tokens_map, *(getattr(data, name) for name in _SETTINGS)
     return hashlib.blake2b(repr((facts, vocabulary)).encode(), digest_size=12).hexdigest()
 
 
-def build(source: Source, data: Data, tokenizer: Any, folder: Path) -> Generator[int, None, None]:
-    """Make `folder` unless it exists, and give the count of tokens about once a second."""
+def build(
+    source: Source, data: Data, tokenizer: Any, folder: Path, *, pairs: bool = False
+) -> Generator[str, None, None]:
+    """Make `folder` unless it exists, and say how far it is about once a second."""
     if folder.exists():
         return
     with files.writing(folder.parent):
@@ -117,31 +156,36 @@ def build(source: Source, data: Data, tokenizer: Any, folder: Path) -> Generator
             try:
                 lock.acquire(timeout=1)
             except Timeout:
-                yield 0
+                yield "waiting for another job that is at it"
         try:
             if not folder.exists():
-                yield from _write(source, data, tokenizer, files.start_folder(folder))
+                yield from _write(source, data, tokenizer, files.start_folder(folder), pairs)
                 files.commit(folder)
         finally:
             shutil.rmtree(files.partial_of(folder), ignore_errors=True)
             lock.release()
 
 
-def _write(source: Source, data: Data, tokenizer: Any, folder: Path) -> Iterator[int]:
-    counts: Counter[str] = Counter()
+def _write(source: Source, data: Data, tokenizer: Any, folder: Path, pairs: bool) -> Iterator[str]:
+    tally, lanes, began = Tally(), 2 if pairs else 1, time.monotonic()
+    passages = source.passages(Interpreter(data, tally, bool(tokenizer.chat_template), pairs))
     with (folder / "ids").open("wb") as ids, (folder / "flags").open("wb") as flags:
-        packer, due = Packer(data.seq_len, ids, flags, counts), time.monotonic() + 1
-        for piece in Encoder(tokenizer, counts).encode(source.passages(data)):
-            if piece is not None:
+        packer = (BestFitPacker if data.packing == "best_fit" else Packer)(data, lanes, ids, flags, tally)
+        due, tokens, where = began + 1, 0, ""
+        for pieces, noted in encoded(passages, Encoder(tokenizer, data), data.workers):
+            tally.merge(noted)
+            for piece in pieces:
                 packer.add(piece)
-            if time.monotonic() > due:
-                yield counts["tokens"]
+                tokens, where = tokens + len(piece), piece.where.rstrip(",")
+            if (now := time.monotonic()) > due:
+                yield f"{tokens:,} tokens so far, {tokens / (now - began):,.0f} a second, at {where}"
                 due = time.monotonic() + 1
-        packer.end_row()
-    if not counts["rows"]:
+        packer.finish()
+    if not tally.counts["rows"]:
+        reasons = "".join(f"\n  {line}" for line in remarks(tally.counts, tally.places))
         raise SeqparError(
-            f"{source.key} holds no token to predict: {counts['blank']} document(s) are blank, {counts['unanswered']} "
-            f"chat(s) have no assistant message and {counts['control']} quote a special token. Add some data."
+            f"{source.key} holds no token to predict. Add some data{' that is kept:' if reasons else '.'}{reasons}"
         )
-    summary = {"seq_len": data.seq_len, "digest": packer.digest.hexdigest(), "largest": packer.largest}
-    (folder / "summary.json").write_text(json.dumps(summary | {"counts": counts}))
+    summary: dict[str, Any] = {"version": _VERSION, "seq_len": data.seq_len, "lanes": lanes, "packing": data.packing}
+    summary |= {"digest": packer.digest.hexdigest(), "largest": packer.largest, "lengths": tally.spread()}
+    (folder / "summary.json").write_text(json.dumps(summary | {"counts": tally.counts, "places": tally.places}))

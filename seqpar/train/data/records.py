@@ -1,21 +1,31 @@
-"""Reading files and datasets as a stream of passages, in constant memory."""
+"""What a record means: plain text, a prompt with its answer, a chat, token ids or a preference pair."""
 
-import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import chain
-from pathlib import Path
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from seqpar.errors import SeqparError
-from seqpar.train.text import kind_of, read_lines
+from seqpar.train.config import Data
+from seqpar.train.data.formats import Record
+from seqpar.train.data.messages import Chat, ChatReader, text_in, unpacked
+from seqpar.train.data.tally import Tally
+from seqpar.train.data.template import shared_start
 
 # A tokenizer needs hundreds of bytes for each character that it is given at once.
 PASSAGE = 2**18
-_JSON = ".jsonl", ".ndjson", ".json"
-_UNREAD = ".csv", ".tsv", ".arrow", ".zst", ".zip", ".tar", ".pdf", ".docx", ".xlsx"
-_SPEAKERS = {"human": "user", "gpt": "assistant"}
+_CHATS = "messages", "conversations", "conversation"
+_PROMPTS = "prompt", "instruction", "question", "query", "input"
+_ANSWERS = "completion", "response", "output", "answer"
+_CONTEXTS = "input", "context"  # after an instruction or a question
+_SYSTEMS = "system", "system_prompt"
+_MASKS = "attention_mask", "completion_mask", "assistant_masks", "loss_mask"
+_MEDIA = "images", "image", "videos", "video", "audios", "audio"
+LEADING_FIELDS = "text", "input_ids", "chosen", *_CHATS, *_PROMPTS
+_RENAMED = {*LEADING_FIELDS, *_ANSWERS, *_CONTEXTS, *_SYSTEMS, *_MASKS, "rejected", "labels", "history", "tools"}
 # Between a line's end and the next line's first word, few tokenizers join characters.
 _SEAM = re.compile(r"(?s).*\S\n(?=\S)|.*\S(?=\s)")
 
@@ -27,142 +37,244 @@ class Passage:
     where: str
     text: str = ""
     learn_from: int | None = None  # for a prompt and its completion: the first character of the completion
-    messages: list[dict[str, Any]] = field(default_factory=list)  # for a chat; `learn_from` then counts messages
-    tools: Any = None
+    chat: Chat | None = None
+    ids: np.ndarray | None = None  # for ready tokens
+    targets: np.ndarray | None = None  # of those; None for all
+    rejected: "Passage | None" = None  # for a pair, whose chosen side this is
     first: bool = True
     last: bool = True
 
-
-def check_kind(path: Path) -> None:
-    if kind_of(path) in _UNREAD or (kind_of(path) == ".parquet" and path.suffix.lower() != ".parquet"):
-        raise SeqparError(
-            f"{path} is not text, JSON Lines or Parquet. Convert it to one of them, or name a folder that the "
-            "datasets library opens with data.dataset."
-        )
+    @property
+    def size(self) -> int:
+        """Roughly in characters."""
+        chat = sum(len(message["content"]) + 200 for message in self.chat.messages) if self.chat else 0
+        return (len(self.text) + chat + (0 if self.ids is None else len(self.ids))) * (2 if self.rejected else 1)
 
 
-def read_file(path: Path, text_field: str) -> Iterator[Passage]:
-    check_kind(path)
-    if kind_of(path) not in (*_JSON, ".parquet"):
-        yield from _plain(str(path), read_lines(path, PASSAGE))
-        return
-    for where, record in _parquet(path) if kind_of(path) == ".parquet" else _json(path):
-        yield from _interpret(where, record, text_field)
+class _Fields:
+    """A record's fields. Those that nothing takes are reported."""
+
+    def __init__(self, record: Record, renames: dict[str, str]) -> None:
+        self.where, self.from_table = record.where, record.from_table
+        self.all = dict(record.value)
+        self.all |= {ours: self.all.pop(theirs) for ours, theirs in renames.items() if theirs in self.all}
+        self.left = {name: value for name, value in self.all.items() if value is not None}
+
+    def has(self, *names: str) -> bool:
+        return any(name in self.left for name in names)
+
+    def take(self, *names: str) -> Any:
+        return next((self.left.pop(name) for name in names if name in self.left), None)
+
+    def text(self, *names: str) -> str:
+        name = next((name for name in names if name in self.left), None)
+        return "" if name is None else text_in(self.where, name, self.left.pop(name))
 
 
-def read_dataset(name: str, subset: str | None, split: str, text_field: str) -> Iterator[Passage]:
-    import datasets
+@dataclass
+class Interpreter:
+    data: Data
+    tally: Tally
+    has_template: bool
+    pairs: bool = False
 
-    folder = Path(name).expanduser()
-    try:
-        if (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file():
-            data = datasets.load_from_disk(str(folder))
-            splits = data if isinstance(data, datasets.DatasetDict) else {"train": data}
-            if split not in splits:
-                raise ValueError(f"it has no split {split}, only {', '.join(map(str, splits))}")
-            data = splits[split]
+    def __post_init__(self) -> None:
+        if unknown := sorted(self.data.fields.keys() - _RENAMED):
+            raise SeqparError(
+                f"data.fields names {unknown[0]}, which is no field that seqpar reads. Write OURS: YOURS, with ours "
+                f"one of {', '.join(sorted(_RENAMED))}."
+            )
+
+    def passages(self, record: Record) -> Iterator[Passage]:
+        where, name = record.where, self.data.text_field
+        if not isinstance(record.value, dict):
+            raise SeqparError(f'{where} is {record.value!r:.40}, not an object. Write a record as {{"{name}": "..."}}.')
+        fields = _Fields(record, self.data.fields)
+        try:
+            yield from self._read(fields)
+        except RecursionError:
+            raise SeqparError(f"{where} is nested too deeply. Mend or remove the record.") from None
+        for unread, value in fields.left.items():
+            if not isinstance(value, str | list | dict) or value:
+                self.tally.note("field", where, detail=unread)
+
+    def _read(self, fields: _Fields) -> Iterator[Passage]:
+        name, renamed = self.data.text_field, self.data.fields.keys()
+        # A record that has several forms at once is read as the first of these.
+        paired = (fields.has("prompt") and fields.has("completion")) or bool(renamed & {*_PROMPTS, *_ANSWERS})
+        answered = fields.all.keys() & _PROMPTS and fields.all.keys() & _ANSWERS
+        if self.pairs:
+            yield self._pair(fields)
+        elif name != "text" and name in fields.all:
+            yield from self._plain(fields)
+        elif name != "text":
+            raise self._unknown(fields)
+        elif fields.has(*_CHATS[:2]) or (fields.has(*_CHATS) and not fields.has("text") and not paired):
+            yield self._chat(fields, unpacked(fields.where, "messages", fields.take(*_CHATS)), [], whole=True)
+        elif fields.has("text") and not paired:
+            yield from self._plain(fields)
+        elif fields.has("input_ids") and not paired:
+            yield from _ready(fields)
+        elif fields.has("chosen", "rejected") and not fields.has(*_ANSWERS):
+            raise SeqparError(
+                f"{fields.where} is a preference pair. Add `dpo: {{beta: 0.1}}` to the config to train on pairs, or "
+                "set data.fields.completion=chosen to learn the chosen answers alone."
+            )
+        elif answered and (fields.has(*_PROMPTS, *_ANSWERS) or "text" not in fields.all):
+            prompt, as_chat = self._prompt(fields)
+            yield self._answered(fields, prompt, fields.take(*_ANSWERS), as_chat)
+        elif "text" in fields.all:
+            yield from self._plain(fields)
         else:
-            data = datasets.load_dataset(str(folder) if folder.is_dir() else name, subset, split=split, streaming=True)
-        for number, record in enumerate(data, 1):
-            yield from _interpret(f"{name}, {split} record {number},", record, text_field)
-    except SeqparError:
-        raise
-    except Exception as error:  # the library passes on whatever its readers and its network client raise
-        raise SeqparError(
-            f"data.dataset={name} cannot be read. Give a hub name or a folder, and a split that it has. datasets "
-            f"said: {' '.join(str(error).split())[:400]}"
-        ) from None
+            raise self._unknown(fields)
 
-
-def _json(path: Path) -> Iterator[tuple[str, Any]]:
-    lines = ((number, line) for number, line in enumerate(read_lines(path), 1) if line.strip())
-    first = next(lines, None)
-    if first is None:
-        return
-    if first[1].lstrip().startswith("["):
-        for number, record in enumerate(_parsed(path, 1, "".join(read_lines(path))), 1):
-            yield f"{path}, record {number},", record
-        return
-    for number, line in chain([first], lines):
-        yield f"{path}, line {number},", _parsed(path, number, line.rstrip())
-
-
-def _parsed(path: Path, number: int, text: str) -> Any:
-    try:
-        return json.loads(text, strict=False)
-    except json.JSONDecodeError as error:
-        fault = f"line {number + error.lineno - 1}, is not valid JSON: {error.msg}, column {error.colno}"
-    except (ValueError, RecursionError):
-        fault = f"line {number}, is nested too deeply, or holds too long a number"
-    raise SeqparError(f"{path}, {fault}. Mend or remove it; JSON Lines has one whole object on each line.")
-
-
-def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
-    import pyarrow
-    from pyarrow.parquet import ParquetFile
-
-    try:
-        with ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            batches = file.iter_batches(batch_size=64)
-            for number, record in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-                yield f"{path}, row {number},", record
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        raise SeqparError(f"{path} cannot be read as Parquet. Copy or export it again. pyarrow said: {error}") from None
-
-
-def _interpret(where: str, record: Any, text_field: str) -> Iterator[Passage]:
-    if not isinstance(record, dict):
-        raise SeqparError(f'{where} is {record!r:.40}, not an object. Write a record as {{"{text_field}": "..."}}.')
-    # Tables fill the fields that a record lacks with null.
-    given = {name: value for name, value in record.items() if value is not None}
-    chat, paired = given.get("messages", given.get("conversations")), {"prompt", "completion"} <= given.keys()
-    if text_field in record and (text_field != "text" or (chat is None and not paired)):
-        text = _text(where, text_field, given.get(text_field, ""))
-        yield from _plain(where, (text[start : start + PASSAGE] for start in range(0, len(text), PASSAGE)))
-    elif text_field == "text" and chat is not None:
-        yield Passage(where, learn_from=0, messages=_messages(where, chat), tools=given.get("tools"))
-    elif text_field == "text" and paired and isinstance(given["prompt"], list):
-        prompt, completion = (_messages(where, given[name]) for name in ("prompt", "completion"))
-        yield Passage(where, learn_from=len(prompt), messages=prompt + completion, tools=given.get("tools"))
-    elif text_field == "text" and paired:
-        prompt_text, answer = (_text(where, name, given[name]) for name in ("prompt", "completion"))
-        yield Passage(where, prompt_text + answer if answer.strip() else "", learn_from=len(prompt_text))
-    else:
-        raise SeqparError(
-            f"{where} has the fields {list(given)!r:.200}. A record needs {text_field}, or prompt and completion, or "
-            "messages. For plain text in another field, set data.text_field."
+    def _unknown(self, fields: _Fields) -> SeqparError:
+        names = list(fields.all)
+        fix = "For plain text in another field, set data.text_field; for other names, data.fields"
+        if len(names) == 1 and (found := re.search(r"[;\t|,]", names[0])):
+            fix = f"If the columns are parted by {found[0]!r}, set data.delimiter to that"
+        needs = (
+            f"{self.data.text_field}, or prompt and completion, or instruction and output, or messages, or input_ids"
         )
+        needs = "chosen and rejected, since dpo is set" if self.pairs else needs
+        return SeqparError(f"{fields.where} has the fields {names!r:.200}. A record needs {needs}. {fix}.")
+
+    def _plain(self, fields: _Fields) -> Iterator[Passage]:
+        text = fields.text(self.data.text_field)
+        return plain_passages(fields.where, (text[start : start + PASSAGE] for start in range(0, len(text), PASSAGE)))
+
+    def _prompt(self, fields: _Fields) -> tuple[Any, bool]:
+        """The prompt, and whether it goes through the chat template."""
+        if fields.has("prompt") or not fields.has(*_PROMPTS):
+            if isinstance(fields.left.get("prompt"), list):
+                return fields.take("prompt"), True
+            as_chat = self.data.as_chat or any(fields.left.get(name) for name in (*_SYSTEMS, "history", "tools"))
+            return fields.text("prompt"), as_chat
+        # An instruction or a question has no markup of its own, so something must show where the answer begins.
+        parts = [fields.text(*_PROMPTS), fields.text(*_CONTEXTS)]
+        if self.has_template or self.data.as_chat or fields.left.get("history") or fields.left.get("tools"):
+            return "\n".join(filter(None, parts)), True
+        return "".join(f"{part}\n\n" for part in (fields.text(*_SYSTEMS), *parts) if part), False
+
+    def _answered(self, fields: _Fields, prompt: Any, answer: Any, as_chat: bool) -> Passage:
+        if not isinstance(answer, list | dict):
+            answer = "" if answer is None else text_in(fields.where, "an answer", answer)
+            if not answer.strip():
+                return Passage(fields.where, learn_from=0)
+            if not as_chat:
+                self._refuse_media(fields)
+                return Passage(fields.where, prompt + answer, learn_from=len(prompt))
+            answer = [{"role": "assistant", "content": answer}]
+        if isinstance(prompt, str):
+            # An answer may be the whole chat, and then has its question already.
+            asked = {"role": "user", "content": prompt}
+            prompt = [] if not prompt or (isinstance(answer, list) and asked in answer) else [asked]
+        return self._chat(fields, prompt, answer, whole=False)
+
+    def _chat(self, fields: _Fields, prompt: Any, answer: Any, *, whole: bool) -> Passage:
+        """Unless `whole`, only the turns of `answer` are learned."""
+        self._refuse_media(fields)
+        where = fields.where
+        reader = ChatReader(where, fields.from_table, self.tally, fields.take("tools", "functions"))
+        (before, learned), (after, learned_after) = reader.read(prompt), reader.read(answer)
+        if history := unpacked(where, "history", fields.take("history")):
+            if not isinstance(history, list) or not all(isinstance(x, list) and len(x) == 2 for x in history):
+                raise SeqparError(f"{where} has history = {history!r:.40}. Give a list of [question, answer] pairs.")
+            roles = "user", "assistant"
+            earlier = [{"role": r, "content": text} for pair in history for r, text in zip(roles, pair, strict=True)]
+            before, learned = reader.read(earlier)[0] + before, [False, not self.pairs] * len(history) + learned
+        kept = len(learned) if whole else 2 * len(history or ())
+        learned = learned[:kept] + [False] * (len(learned) - kept)
+        if system := fields.text(*_SYSTEMS):
+            if not before or before[0]["role"] != "system":
+                before, learned = [{"role": "system", "content": system}, *before], [False, *learned]
+            elif before[0]["content"].strip() != system.strip():
+                raise SeqparError(f"{where} has both a system field and another system message. Keep one.")
+        options = unpacked(where, "chat_template_kwargs", fields.take("chat_template_kwargs")) or {}
+        if not isinstance(options, dict):
+            raise SeqparError(f"{where} has chat_template_kwargs = {options!r:.40}. Give an object.")
+        options = self.data.template_options | {name: value for name, value in options.items() if value is not None}
+        return Passage(where, chat=Chat(before + after, learned + learned_after, reader.tools, options))
+
+    def _refuse_media(self, fields: _Fields) -> None:
+        if media := [name for name in _MEDIA if fields.left.get(name)]:
+            raise SeqparError(
+                f"{fields.where} has {media[0]}, but only text is trained on, so its answer would lack what it is "
+                "about. Remove the record, or that field."
+            )
+
+    def _pair(self, fields: _Fields) -> Passage:
+        if not {"chosen", "rejected"} <= fields.all.keys():
+            raise self._unknown(fields)
+        answers: list[Any] = [fields.take(name) or "" for name in ("chosen", "rejected")]
+        listed = all(isinstance(x, list) and x and isinstance(x[0], dict) for x in answers)
+        if listed and answers[0][0] == answers[1][0] and len(answers[0]) > 1 < len(answers[1]):
+            # Each side is a whole chat, or goes on from the prompt with the same turns.
+            both = zip(answers[0][:-1], answers[1][:-1], strict=False)
+            shared = next((i for i, (a, b) in enumerate(both) if a != b), min(map(len, answers)) - 1)
+            given, prompt = fields.take("prompt"), answers[0][:shared]
+            if isinstance(given, list) and prompt[: len(given)] != given:
+                prompt = given + prompt
+            elif isinstance(given, str) and not any(given in m.values() for m in prompt if isinstance(m, dict)):
+                self.tally.note("field", fields.where, detail="prompt")
+            answers, as_chat = [side[shared:] for side in answers], True
+        elif fields.has(*_CHATS):
+            prompt, as_chat = unpacked(fields.where, "messages", fields.take(*_CHATS)), True
+        elif fields.has(*_PROMPTS):
+            prompt, as_chat = self._prompt(fields)
+        elif all(isinstance(side, str) for side in answers):
+            prompt = shared_start(answers[0], answers[1]).rstrip()  # up to the word in which they part
+            answers, as_chat = [side[len(prompt) :] for side in answers], False
+        else:
+            raise SeqparError(f"{fields.where} has no prompt, and its two sides share none. Add prompt.")
+        left = dict(fields.left)
+        chosen = self._answered(fields, prompt, answers[0], as_chat)
+        fields.left = left
+        chosen.rejected = self._answered(fields, prompt, answers[1], as_chat)
+        return chosen
 
 
-def _text(where: str, name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise SeqparError(f"{where} has {name} = {value!r:.40}, which is not text. Write it as a string.")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise SeqparError(
-            f"{where} has half of a character, {value[error.start]!a}, in {name}. Mend or remove the record."
-        ) from None
-    return value
+def _ready(fields: _Fields) -> Iterator[Passage]:
+    where = fields.where
+
+    def numbers(name: str, length: int | None = None) -> np.ndarray:
+        value = unpacked(where, name, fields.take(name))
+        if not isinstance(value, list) or not all(isinstance(x, int) and abs(x) < 2**31 for x in value):
+            raise SeqparError(f"{where} has {name} = {value!r:.40}. Give one flat list of whole numbers.")
+        if length not in (None, len(value)):
+            raise SeqparError(f"{where} has {length} input_ids, but {len(value)} {name}. Give one for each token.")
+        return np.array(value, np.int32)
+
+    ids = numbers("input_ids")
+    real, targets = np.ones(len(ids), bool), np.ones(len(ids), bool)
+    if fields.has("labels"):
+        labels = numbers("labels", len(ids))
+        targets = labels != -100
+        if len(wrong := np.flatnonzero(targets & (labels != ids))):
+            raise SeqparError(
+                f"{where} has the label {labels[wrong[0]]} for the token {ids[wrong[0]]}, at place {wrong[0]}. A label "
+                "is its own token or -100: do not shift the labels."
+            )
+    for name in filter(fields.has, _MASKS):
+        mask = numbers(name, len(ids))
+        if not np.isin(mask, (0, 1)).all():
+            raise SeqparError(f"{where} has values other than 0 and 1 in {name}. Mark documents with position_ids.")
+        (real if name == "attention_mask" else targets)[mask == 0] = False
+    edges = [0, len(ids)]
+    if fields.has("position_ids"):
+        edges += np.flatnonzero(numbers("position_ids", len(ids)) == 0).tolist()
+    if fields.has("seq_lengths"):
+        ends = np.cumsum(numbers("seq_lengths")).tolist()
+        if ends[-1:] != [len(ids)] or ends != sorted(ends) or ends[0] < 0:
+            raise SeqparError(f"{where} has seq_lengths that do not add up to its {len(ids)} input_ids. Mend them.")
+        edges += ends
+    parts = [slice(*part) for part in pairwise(sorted(set(edges))) if real[slice(*part)].any()]
+    for part in parts or [slice(0)]:
+        learned = targets[part][real[part]]
+        yield Passage(where, ids=ids[part][real[part]], targets=None if learned[1:].all() else learned)
 
 
-def _messages(where: str, chat: Any) -> list[dict[str, Any]]:
-    if not isinstance(chat, list) or not all(isinstance(message, dict) for message in chat):
-        raise SeqparError(f"{where} has the messages {chat!r:.40}. Give a list of objects with role and content.")
-    messages = []
-    for given in chat:
-        message = {name: value for name, value in given.items() if value is not None}
-        role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
-        if isinstance(content, list) and all(isinstance(part, dict) and part.get("text") for part in content):
-            content = "".join(_text(where, "content", part["text"]) for part in content)
-        if content is None and "tool_calls" in message:
-            content = ""
-        role = _text(where, "role", role).strip().lower()
-        messages.append(message | {"role": _SPEAKERS.get(role, role), "content": _text(where, "content", content)})
-    return messages
-
-
-def _plain(where: str, parts: Iterator[str]) -> Iterator[Passage]:
+def plain_passages(where: str, parts: Iterator[str]) -> Iterator[Passage]:
     held: list[str] = []
     size, first = 0, True
     for part in parts:

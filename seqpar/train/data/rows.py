@@ -1,46 +1,42 @@
-"""Rows of tokens in a memory-mapped cache, and an order that depends on the seed alone."""
+"""Rows of tokens in memory-mapped caches, and an order that depends on the config alone."""
 
-import hashlib
 import json
+from bisect import bisect_right
 from collections.abc import Sequence
+from fractions import Fraction
+from itertools import accumulate, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from seqpar.memory.tiles import IGNORED
-from seqpar.train.data.packing import REAL, START, TARGET
+from seqpar.train.data import tally
+from seqpar.train.data.order import by_cost, draws, shuffled
+from seqpar.train.data.tokens import START, TARGET
 
-_REMARKS = {
-    "cut texts": "{:,} text(s) run on into a later sequence, which does not see their start",
-    "cut examples": "{:,} prompt(s) or chat(s) are longer than data.seq_len, and were split",
-    "blank": "{:,} blank document(s) were skipped",
-    "unanswered": "{:,} chat(s) with no assistant message were skipped",
-    "control": "{:,} chat(s) that quote one of the tokenizer's special tokens were skipped",
-    "dropped tokens": "{:,} token(s) were left out, in sequences with nothing to predict",
-}
+__all__ = ["IGNORED", "Mix", "Rows", "shuffled"]
+
+_SORTED_STEPS = 256
 
 
-class Rows:
-    """The rows of one cache folder, or a `part` of them."""
+class RowSet:
+    """Rows that can be batched. A row has one lane, or a lane for each side of its pairs."""
 
-    def __init__(self, folder: Path, part: slice = slice(None)) -> None:
-        self.folder, self.summary = folder, json.loads((folder / "summary.json").read_text())
-        shape = self.summary["counts"]["rows"], self.summary["seq_len"]
-        self.ids = np.asarray(np.memmap(folder / "ids", "<i4", "r", shape=shape))[part]
-        self.flags = np.asarray(np.memmap(folder / "flags", np.uint8, "r", shape=shape))[part]
-        self.count, self.seq_len = self.ids.shape
+    count: int
+    seq_len: int
 
-    def order(self, seed: int, start: int, size: int) -> list[int]:
-        """`size` rows, after `start` have been taken. Each epoch takes every row once, in a new order."""
-        places = (divmod(place, self.count) for place in range(start, start + size))
-        return [shuffled(index, self.count, seed, epoch) for epoch, index in places]
+    def row(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Its ids and flags, [lanes, seq_len]."""
+        raise NotImplementedError
 
     def batch(self, rows: Sequence[int]) -> dict[str, Tensor]:
-        """A model's inputs. Documents do not see or predict each other, and padding has no labels."""
-        ids, flags = torch.from_numpy(self.ids[list(rows)].astype(np.int64)), torch.from_numpy(self.flags[list(rows)])
-        batch, starts = {"input_ids": ids, "labels": ids.masked_fill(flags & TARGET == 0, IGNORED)}, flags & START != 0
+        """A model's inputs, a line for each lane. Documents do not see or predict each other."""
+        ids, flags = (torch.from_numpy(np.concatenate(part)) for part in zip(*map(self.row, rows), strict=True))
+        ids, starts = ids.long(), flags & START != 0
+        batch = {"input_ids": ids, "labels": ids.masked_fill(flags & TARGET == 0, IGNORED)}
         if starts[:, 1:].any():
             places = torch.arange(self.seq_len)
             edges = torch.cat([starts.flatten().nonzero().flatten(), torch.tensor([starts.numel()])]).int()
@@ -52,30 +48,91 @@ class Rows:
         return batch
 
     def targets(self, rows: Sequence[int]) -> int:
-        return sum(int(np.count_nonzero(self.flags[row] & TARGET)) for row in rows)
+        return sum(int(np.count_nonzero(self.row(row)[1] & TARGET)) for row in rows)
 
     def real_tokens(self, rows: Sequence[int]) -> int:
-        return sum(int(np.count_nonzero(self.flags[row] & REAL)) for row in rows)
+        return sum(int(np.count_nonzero(self.row(row)[1])) for row in rows)
+
+    def edges(self, row: int) -> np.ndarray:
+        """Where each document starts, and then the row's end. Padding belongs to the document before it."""
+        return np.append(np.flatnonzero(self.row(row)[1][0] & START), self.seq_len)
+
+    def documents(self, rows: Sequence[int]) -> int:
+        return sum(len(self.edges(row)) - 1 for row in rows)
+
+    def cost(self, rows: Sequence[int]) -> int:
+        """Of attention: the pairs of a query and a key that it sees."""
+        lengths = (np.diff(self.edges(row)) for row in rows)
+        return sum(int((n * (n + 1)).sum()) // 2 for n in lengths)
+
+
+class Rows(RowSet):
+    """The rows of one cache folder, or a `part` of them."""
+
+    def __init__(self, folder: Path, part: slice = slice(None)) -> None:
+        self.folder = folder
+        self.summary: dict[str, Any] = json.loads((folder / "summary.json").read_text())
+        self.places: dict[str, str] = self.summary.pop("places", {})
+        shape = self.summary["counts"]["rows"], self.summary.get("lanes", 1) * self.summary["seq_len"]
+        self.ids = np.asarray(np.memmap(folder / "ids", "<i4", "r", shape=shape))[part]
+        self.flags = np.asarray(np.memmap(folder / "flags", np.uint8, "r", shape=shape))[part]
+        self.count, self.seq_len = len(self.ids), self.summary["seq_len"]
+
+    def row(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.ids[index].reshape(-1, self.seq_len), self.flags[index].reshape(-1, self.seq_len)
+
+    def order(self, seed: int, start: int, size: int) -> list[int]:
+        """`size` rows, after `start` have been taken. Each epoch takes every row once, in a new order."""
+        places = (divmod(place, self.count) for place in range(start, start + size))
+        return [shuffled(index, self.count, seed, epoch) for epoch, index in places]
 
     def describe(self) -> str:
-        counts = self.summary["counts"]
-        head = "{documents:,} document(s), {tokens:,} tokens ({targets:,} targets) in {rows:,} sequence(s)"
-        remarks = [text.format(counts[name]) for name, text in _REMARKS.items() if counts.get(name)]
-        return "\n  ".join([f"{head.format(**counts)} of {self.seq_len:,}", *remarks])
+        return tally.describe(self.summary, self.places)
 
 
-def shuffled(index: int, count: int, seed: int, epoch: int) -> int:
-    """A random permutation of range(count) at `index`, with no table. Checkpoints rely on these very values.
+class Mix(RowSet):
+    """One data set or several, with their rows numbered through. An epoch is as many rows as they hold together.
 
-    A Feistel network permutes the next power of four, and is applied until the result is in range.
+    With `batch`, each step of that many rows gets rows of about one cost.
     """
-    bits = max(((count - 1).bit_length() + 1) // 2, 2)
-    mask = (1 << bits) - 1
-    while True:
-        left, right = index >> bits, index & mask
-        for turn in range(6):
-            noise = hashlib.blake2b(f"{seed} {epoch} {turn} {right}".encode(), digest_size=8).digest()
-            left, right = right, left ^ (int.from_bytes(noise) & mask)
-        index = left << bits | right
-        if index < count:
-            return index
+
+    def __init__(self, sets: Sequence[Rows], weights: Sequence[float] = (), batch: int | None = None) -> None:
+        self.sets, self._batch = sets, batch
+        self.starts = [0, *accumulate(rows.count for rows in sets)]
+        self.count, self.seq_len = self.starts[-1], sets[0].seq_len
+        self.weights = [Fraction(str(weight)) for weight in weights or [rows.count for rows in sets]]
+        self._window: tuple[tuple[int, int], list[int]] | None = None
+
+    @property
+    def digest(self) -> str:
+        return "+".join(rows.summary["digest"] for rows in self.sets)
+
+    @property
+    def largest(self) -> int:
+        return max(rows.summary["largest"] for rows in self.sets)
+
+    def row(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        which = bisect_right(self.starts, index) - 1
+        return self.sets[which].row(index - self.starts[which])
+
+    def order(self, seed: int, start: int, size: int) -> list[int]:
+        """`size` rows, after `start` have been taken."""
+        if self._batch is None:
+            return self._drawn(seed, start, size)
+        return [self._by_cost(seed, place, self._batch) for place in range(start, start + size)]
+
+    def _drawn(self, seed: int, start: int, size: int) -> list[int]:
+        if len(self.sets) == 1:
+            return self.sets[0].order(seed, start, size)
+        places = islice(draws(self.weights, start), size)
+        return [self.starts[which] + self.sets[which].order(seed + (which << 32), k, 1)[0] for which, k in places]
+
+    def _by_cost(self, seed: int, place: int, batch: int) -> int:
+        """Rows move only within a window of steps, and never into another epoch."""
+        width = _SORTED_STEPS * batch
+        start = max(place - place % width, place - place % self.count)
+        if self._window is None or self._window[0] != (seed, start):
+            end = min(place - place % width + width, place - place % self.count + self.count)
+            rows = self._drawn(seed, start, end - start)
+            self._window = (seed, start), by_cost(rows, [self.cost([row]) for row in rows], start, batch, seed)
+        return self._window[1][place - start]

@@ -1,120 +1,148 @@
 """Passages as tokens, each marked as a target or not."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from seqpar.errors import SeqparError
-from seqpar.train.data.records import PASSAGE, Passage
+from seqpar.train.config import Data
+from seqpar.train.data.chats import ChatRenderer, Spans
+from seqpar.train.data.messages import text_in
+from seqpar.train.data.records import Passage
+from seqpar.train.data.tally import Tally
 
-Spans = list[tuple[int, int]]
-_MARK = "\ue000"
+# Each token has a byte of these.
+REAL, START, TARGET = 1, 2, 4
 
 
 @dataclass
 class Piece:
-    ids: np.ndarray
-    targets: np.ndarray  # bool
-    first: bool  # of its document
+    """A document's tokens, or some of a long plain one's. A pair has two lanes, and its shorter side is padded."""
+
+    where: str
+    ids: np.ndarray  # [lanes, length]
+    flags: np.ndarray
     example: bool  # a prompt or a chat, which loses its sense when it is cut
+    first: bool = True
+    last: bool = True
+    spelled: bool = False  # it names a special token, as text
+
+    def __len__(self) -> int:
+        return self.ids.shape[1]
+
+
+def _piece(passage: Passage, ids: Any, targets: Any, *, example: bool, spelled: bool = False) -> Piece:
+    ids = np.asarray(ids, np.int32)[None]
+    flags = np.broadcast_to(REAL + TARGET * np.asarray(targets), ids.shape).astype(np.uint8)
+    return Piece(passage.where, ids, flags, example, passage.first, passage.last, spelled)
 
 
 class Encoder:
-    """`counts` gets the number of documents that are skipped, by reason."""
-
-    def __init__(self, tokenizer: Any, counts: Counter[str]) -> None:
-        self.tokenizer, self.counts = tokenizer, counts
+    def __init__(self, tokenizer: Any, data: Data) -> None:
+        self.tokenizer, self.chats, self.keeps_special = (
+            tokenizer,
+            ChatRenderer(tokenizer),
+            data.special_tokens == "keep",
+        )
         bare, full = (tokenizer("a", add_special_tokens=flag)["input_ids"] for flag in (False, True))
         self.opening = full[: full.index(bare[0])] if bare and bare[0] in full else []
         self.closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self.control = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
+        self.size = max(tokenizer.get_vocab().values()) + 1
 
-    def encode(self, passages: Iterable[Passage]) -> Iterator[Piece | None]:
-        """None stands for a skipped document."""
-        plain: list[Passage] = []
-        size = 0
-        for passage in passages:
-            if passage.learn_from is not None or size >= PASSAGE or len(plain) >= 1024:
-                yield from self._plain(plain)
-                plain, size = [], 0
-            if not passage.messages and passage.first and passage.last and not passage.text.strip():
-                self.counts["blank"] += 1
-                yield None
-            elif passage.learn_from is None:
-                plain.append(passage)
-                size += len(passage.text)
+    def encode(self, passages: Sequence[Passage]) -> tuple[list[Piece], Tally]:
+        """The tally has what was skipped or left out, and why."""
+        pieces: list[Piece] = []
+        tally = Tally()
+        for plain, group in groupby(passages, _is_plain):
+            if plain:
+                pieces += self._plain(list(group), tally)
             else:
-                yield self._chat(passage) if passage.messages else self._completion(passage)
-        yield from self._plain(plain)
+                found = (self._pair(p, p.rejected, tally) if p.rejected else self._example(p, tally) for p in group)
+                pieces += [piece for piece in found if piece is not None]
+        return pieces, tally
 
     def _tokenize(self, text: str | list[str], **options: bool) -> Any:
         return self.tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False, **options)
 
-    def _plain(self, passages: list[Passage]) -> Iterator[Piece]:
-        if not passages:
-            return
+    def _plain(self, passages: list[Passage], tally: Tally) -> Iterator[Piece]:
         # A text that merely mentions "<|endoftext|>" must not get that token.
-        encoded = self._tokenize([passage.text for passage in passages], split_special_tokens=True)["input_ids"]
-        for passage, body in zip(passages, encoded, strict=True):
-            ids = np.array(self.opening * passage.first + body + self.closing * passage.last, np.int32)
-            yield Piece(ids, np.ones(len(ids), bool), passage.first, example=False)
+        encoded = self._tokenize([passage.text for passage in passages], split_special_tokens=not self.keeps_special)
+        for passage, body in zip(passages, encoded["input_ids"], strict=True):
+            if passage.first and passage.last and not passage.text.strip():
+                tally.note("blank", passage.where)
+            else:
+                opening, closing = self._ends(passage, body)
+                yield _piece(passage, opening + body + closing, True, example=False, spelled=self._spells(passage))
 
-    def _completion(self, passage: Passage) -> Piece:
-        ids, targets = self._marked(passage.text, [(passage.learn_from or 0, len(passage.text))], as_text=True)
-        targets = np.concatenate([np.zeros(len(self.opening), bool), targets, np.ones(len(self.closing), bool)])
-        return Piece(np.array(self.opening + ids + self.closing, np.int32), targets, first=True, example=True)
+    def _spells(self, passage: Passage) -> bool:
+        return not self.keeps_special and self.control.search(passage.text) is not None
 
-    def _chat(self, passage: Passage) -> Piece | None:
-        if not self.tokenizer.chat_template:
+    def _ends(self, passage: Passage, body: list[int]) -> tuple[list[int], list[int]]:
+        """The start and end tokens to add. A text that has been through a template may have them already."""
+        opens, closes = passage.first, passage.last
+        if self.keeps_special:
+            opens &= body[: len(self.opening)] != self.opening
+            closes &= not (self.closing and passage.text.rstrip().endswith(self.tokenizer.eos_token))
+        return self.opening * opens, self.closing * closes
+
+    def _example(self, passage: Passage, tally: Tally) -> Piece | None:
+        if passage.chat is not None:
+            return self._chat(passage, tally)
+        if passage.ids is not None:
+            return self._ready(passage, passage.ids, tally)
+        if not passage.text.strip():
+            tally.note("blank", passage.where)
+            return None
+        spans = [(passage.learn_from or 0, len(passage.text))]
+        ids, targets = self._marked(passage.text, spans, as_text=not self.keeps_special)
+        opening, closing = self._ends(passage, ids)
+        targets = np.concatenate([np.zeros(len(opening), bool), targets, np.ones(len(closing), bool)])
+        return _piece(passage, opening + ids + closing, targets, example=True, spelled=self._spells(passage))
+
+    def _ready(self, passage: Passage, ids: np.ndarray, tally: Tally) -> Piece | None:
+        if len(wrong := ids[(ids < 0) | (ids >= self.size)]):
             raise SeqparError(
-                f"{passage.where} is a chat, but the tokenizer has no chat template. Set model.tokenizer to one that "
-                "has, such as the instruct model's, or write the records as prompt and completion."
+                f"{passage.where} has the token id {wrong[0]}, but the tokenizer's run from 0 to {self.size - 1}. "
+                "Make the ids with this model's tokenizer."
             )
+        if len(ids) < 2 or (passage.targets is not None and not passage.targets[1:].any()):
+            tally.note("unlabelled", passage.where)
+            return None
+        masked = passage.targets is not None
+        return _piece(passage, ids, passage.targets if masked else True, example=masked)
+
+    def _chat(self, passage: Passage, tally: Tally) -> Piece | None:
+        chat = passage.chat
+        assert chat is not None
         # Once the template has run, nothing tells a quoted "<|im_end|>" from a real one.
-        if any(self.control.search(message["content"]) for message in passage.messages):
-            self.counts["control"] += 1
+        if not self.keeps_special and any(map(self.control.search, _strings([chat.messages, chat.tools]))):
+            tally.note("control", passage.where)
             return None
-        text = self._render(passage, passage.messages)
-        spans = [
-            self._answer(passage, text, index)
-            for index, message in enumerate(passage.messages)
-            if message["role"] == "assistant" and index >= (passage.learn_from or 0)
-        ]
-        if not spans:
-            self.counts["unanswered"] += 1
+        if not any(chat.learned) and self.tokenizer.chat_template:
+            tally.note("unanswered", passage.where)
             return None
-        ids, targets = self._marked(text, spans, as_text=False)
-        return Piece(np.array(ids, np.int32), targets, first=True, example=True)
+        text, spans = self.chats.render(passage.where, chat, tally)
+        ids, targets = self._marked(text_in(passage.where, "the chat", text), spans, as_text=False)
+        return _piece(passage, ids, targets, example=True)
 
-    def _answer(self, passage: Passage, text: str, index: int) -> tuple[int, int]:
-        """Where in `text` a message lies: after its header, and up to the token that ends its turn."""
-        messages = passage.messages
-        if index:
-            before = self._render(passage, messages[:index], add_generation_prompt=True)
-            through = self._render(passage, messages[: index + 1]).rstrip()
-            header = before.removeprefix(self._render(passage, messages[:index]))
-            if header and text.startswith(through) and through.startswith(before):
-                return len(before), len(through)
-        # Some templates write a turn differently once another follows, or have no header to prompt with.
-        marked = [*messages[:index], messages[index] | {"content": _MARK}, *messages[index + 1 :]]
-        other = self._render(passage, marked)
-        start = _shared(text, other)
-        end = len(text) - _shared(text[start:][::-1], other[start:][::-1])
-        closing = self.control.search(text, end)
-        return start, closing.end() if closing and not text[end : closing.start()].strip() else end
-
-    def _render(self, passage: Passage, messages: list[dict[str, Any]], **options: bool) -> str:
-        try:
-            return self.tokenizer.apply_chat_template(messages, tools=passage.tools, tokenize=False, **options)
-        except Exception as error:  # a template is a program, and raises what it likes
-            raise SeqparError(
-                f"{passage.where} does not fit the tokenizer's chat template: {error}. Mend or remove the record."
-            ) from None
+    def _pair(self, passage: Passage, other: Passage, tally: Tally) -> Piece | None:
+        if (chosen := self._example(passage, tally)) is None or (rejected := self._example(other, tally)) is None:
+            return None
+        if np.array_equal(chosen.ids, rejected.ids):
+            tally.note("tied", passage.where)
+            return None
+        shape = 2, max(len(chosen), len(rejected))
+        pair = Piece(passage.where, np.zeros(shape, np.int32), np.zeros(shape, np.uint8), example=True)
+        for lane, side in enumerate((chosen, rejected)):
+            pair.ids[lane, : len(side)], pair.flags[lane, : len(side)] = side.ids[0], side.flags[0]
+        pair.spelled = chosen.spelled or rejected.spelled
+        return pair
 
     def _marked(self, text: str, spans: Spans, *, as_text: bool) -> tuple[list[int], np.ndarray]:
         """The text is tokenised whole, as at inference. A token that reaches into a span is a target."""
@@ -124,13 +152,21 @@ class Encoder:
                 "model.tokenizer to a folder with a tokenizer.json."
             )
         encoded = self._tokenize(text, split_special_tokens=as_text, return_offsets_mapping=True)
-        starts, ends = np.array(encoded["offset_mapping"]).reshape(-1, 2).T
-        targets = np.zeros(len(starts), bool)
+        starts, ends = np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2).T
+        inside = np.zeros(len(text) + 2, bool)
         for start, end in spans:
-            targets |= ((ends > start) | (starts >= start)) & (starts < end)
-        return encoded["input_ids"], targets
+            inside[start + 1 : end + 1] = True
+        before = inside.cumsum()  # how many of the first i characters lie in a span
+        return encoded["input_ids"], before[np.maximum(ends, starts + 1)] > before[starts]
 
 
-def _shared(a: str, b: str) -> int:
-    """The length of the common start."""
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+def _is_plain(passage: Passage) -> bool:
+    return passage.learn_from is None and passage.chat is None and passage.ids is None
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _strings(inner)

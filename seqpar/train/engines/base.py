@@ -1,7 +1,7 @@
 """What the loop asks of an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from seqpar.mesh import Mesh
-from seqpar.train.config import Config, Train
+from seqpar.train.config import Config
 from seqpar.train.weights import Part, Slot
+
+#: From a model's output, a vector whose first entry is the loss.
+Values = Callable[[Any], Tensor]
+
+
+def own_loss(output: Any) -> Tensor:
+    return output.loss[None]
 
 
 class Engine(ABC):
@@ -27,8 +34,8 @@ class Engine(ABC):
         """Take a model on the meta device, fill in this rank's share of `weights`, and make the optimizer."""
 
     @abstractmethod
-    def accumulate(self, batch: dict[str, Tensor], scale: float, *, last: bool) -> Tensor:
-        """Add the gradients of `scale` times the batch's loss, and return that loss. `last`: of this step."""
+    def accumulate(self, batch: dict[str, Tensor], scale: float, values: Values = own_loss, *, last: bool) -> Tensor:
+        """Add the gradients of `scale` times the batch's loss, and return its `values`. `last`: of this step."""
 
     @abstractmethod
     def update(self, lr: float) -> float:
@@ -48,7 +55,7 @@ class Engine(ABC):
 
     @abstractmethod
     def load(self, folder: Path, step: int) -> None:
-        """Undo `save`, which came after `step` updates."""
+        """Undo `save`, which came after `step` updates. The config's settings hold, not those of then."""
 
     def close(self) -> None:  # noqa: B027
         """Undo what the engine did to the process."""
@@ -61,17 +68,3 @@ def assign(slot: Slot, value: Tensor, device: torch.device) -> None:
         torch.utils.swap_tensors(old, nn.Parameter(value, old.requires_grad))
     else:
         setattr(slot.module, slot.name, value)
-
-
-def make_optimizer(model: nn.Module, train: Train) -> torch.optim.AdamW:
-    groups: dict[bool, list[nn.Parameter]] = {}
-    for p in model.parameters():
-        if p.requires_grad:
-            groups.setdefault(len(getattr(p, "ds_shape", p.shape)) > 1, []).append(p)
-    return torch.optim.AdamW(
-        [{"params": params, "weight_decay": train.weight_decay * matrix} for matrix, params in groups.items()],
-        lr=train.lr,
-        betas=train.betas,
-        eps=train.eps,
-        fused=True,
-    )

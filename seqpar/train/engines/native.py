@@ -16,23 +16,20 @@ from torch.nn.parallel import DistributedDataParallel
 
 from seqpar.models.transformers.anatomy import Anatomy
 from seqpar.train.engines import dcp
-from seqpar.train.engines.base import Engine, assign, make_optimizer
+from seqpar.train.engines.base import Engine, Values, assign, own_loss
+from seqpar.train.optimizers import make_optimizers
 from seqpar.train.weights import Part
-
-_MOMENTS = "exp_avg", "exp_avg_sq"
 
 
 class _Native(Engine):
     format = "torch.distributed.checkpoint"
 
     def _adopt(self, model: nn.Module) -> None:
-        self.model, self.optimizer = model, make_optimizer(model, self.config.train)
+        self.model, self.optimizers = model, make_optimizers(model, self.config.train)
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
 
     def update(self, lr: float) -> float:
-        for p in self.trained.values():
-            if p.grad is None:  # an expert that no token chose: ZeRO steps it with zeros, so all engines do
-                p.grad = torch.zeros_like(p)
+        self._fill_gradients()
         norm = self.whole(nn.utils.get_total_norm([p.grad for p in self.trained.values() if p.grad is not None]))
         value, limit = norm.item(), self.config.train.max_grad_norm
         if math.isfinite(value):
@@ -40,11 +37,23 @@ class _Native(Engine):
                 for p in self.trained.values():
                     assert p.grad is not None
                     _local(p.grad).mul_(limit / (value + 1e-6))
-            for group in self.optimizer.param_groups:
-                group["lr"] = lr
-            self.optimizer.step()
-        self.optimizer.zero_grad()
+            self._step(lr)
+        self._clear_gradients()
         return value
+
+    def _fill_gradients(self) -> None:
+        for p in self.trained.values():
+            if p.grad is None:  # an expert that no token chose: ZeRO steps it with zeros, so all engines do
+                p.grad = torch.zeros_like(p)
+
+    def _clear_gradients(self) -> None:
+        self.model.zero_grad()
+
+    def _step(self, lr: float) -> None:
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            optimizer.step()
 
     def whole(self, tensor: Tensor) -> Tensor:
         return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
@@ -53,9 +62,13 @@ class _Native(Engine):
         dcp.save(self._state(), folder)
 
     def load(self, folder: Path, step: int) -> None:
-        for p in self.trained.values():
-            moments = {name: torch.zeros_like(p) for name in _MOMENTS}
-            self.optimizer.state[p] = moments | {"step": torch.tensor(float(step), device=p.device)}
+        # An optimizer makes its state in its first step. All that this one changes is then overwritten.
+        self._fill_gradients()
+        self._step(0.0)
+        self.model.zero_grad()
+        for optimizer in self.optimizers:
+            for state in (state for state in optimizer.state.values() if "step" in state):
+                state["step"] = state["step"].fill_(step) if isinstance(state["step"], Tensor) else step
         dcp.load(self._state(), folder)
 
     def _state(self) -> dict[str, Tensor]:
@@ -63,8 +76,23 @@ class _Native(Engine):
         state = {f"model.{name}": buffers[name] for name in self.model.state_dict() if name in buffers}
         for name, p in self.trained.items():
             state[f"model.{name}"] = p.detach()
-            state |= {f"{moment}.{name}": self.optimizer.state[p][moment] for moment in _MOMENTS}
+            for optimizer in self.optimizers:
+                kept = optimizer.state.get(p, {}).items()
+                state |= {f"{key}.{name}": x for key, x in kept if key != "step" and isinstance(x, Tensor)}
         return state
+
+
+class _Reaching(torch.autograd.Function):
+    """Brings backward to every weight, with nothing to add. DDP would wait for one that the batch has not used."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *weights: Tensor) -> Tensor:
+        ctx.count = len(weights)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return gradient, *[None] * ctx.count
 
 
 class Ddp(_Native):
@@ -78,18 +106,26 @@ class Ddp(_Native):
     def _replicated(self, model: nn.Module) -> DistributedDataParallel | None:
         if dist.get_world_size() == 1:
             return None
-        has_experts = any("expert" in name for name in self.trained)
-        ddp = DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=has_experts)
+        ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
         # Otherwise each forward pass waits for the first rank's rotary tables, which every rank has already.
         ddp.broadcast_buffers = False
         return ddp
 
-    def accumulate(self, batch: dict[str, Tensor], scale: float, *, last: bool) -> Tensor:
+    def accumulate(self, batch: dict[str, Tensor], scale: float, values: Values = own_loss, *, last: bool) -> Tensor:
         with nullcontext() if last or self.ddp is None else self.ddp.no_sync():
             with self._precision():
-                loss = (self.model if self.ddp is None else self.ddp)(**batch).loss
-            (loss * scale).backward()
-        return loss.detach()
+                output = (self.model if self.ddp is None else self.ddp)(**batch)
+            found = values(output)
+            del output
+            loss = found[0] * scale
+            if last and self.ddp is not None:
+                self._fill_gradients()
+                loss = _Reaching.apply(loss, *self.trained.values())
+            loss.backward()
+        return found.detach()
+
+    def _clear_gradients(self) -> None:
+        self.model.zero_grad(set_to_none=self.ddp is None)  # they are views of DDP's buckets, which stay anyway
 
     def infer(self, batch: dict[str, Any]) -> Any:
         with self._precision():
@@ -119,11 +155,11 @@ class Fsdp(_Native):
                     assign(slot, value, self.mesh.device)
         self._adopt(model)
 
-    def accumulate(self, batch: dict[str, Tensor], scale: float, *, last: bool) -> Tensor:
+    def accumulate(self, batch: dict[str, Tensor], scale: float, values: Values = own_loss, *, last: bool) -> Tensor:
         # Every pass reduces, since holding gradients back would leave each rank with all of them.
-        loss = self.model(**batch).loss
-        (loss * scale).backward()
-        return loss.detach()
+        found = values(self.model(**batch))
+        (found[0] * scale).backward()
+        return found.detach()
 
     def infer(self, batch: dict[str, Any]) -> Any:
         return self.model(**batch)

@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +18,21 @@ from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
 from deepspeed.utils.tensor_fragment import fragment_address
 from torch import Tensor, nn
 
+from seqpar._compat.deepspeed import around_recovery_script, partitioned_shape, set_clipping
 from seqpar.errors import SeqparError
 from seqpar.integrations.deepspeed_start import require_same_accelerator, start_deepspeed
 from seqpar.mesh import Mesh
 from seqpar.train import files
 from seqpar.train.config import Config
-from seqpar.train.engines.base import Engine, assign, make_optimizer
+from seqpar.train.engines.base import Engine, Values, assign, own_loss
 from seqpar.train.engines.dcp import cannot_load
 from seqpar.train.engines.zero_settings import zero_settings
+from seqpar.train.optimizers import make_optimizers
 from seqpar.train.ranks import together
 from seqpar.train.weights import Part
 
 _TAG = "deepspeed"
+_SETTINGS = "betas", "eps", "weight_decay"
 _PLAIN_DATA = [LossScaler, LossScaleConfig, ZeroStageEnum, fragment_address]
 
 
@@ -87,25 +89,25 @@ class Zero(Engine):
                 filled.extend([slot.get()] * is_parameter)
             if self.stage == 3 and filled:
                 deepspeed.zero.Init(module=filled, config_dict_or_path=self.settings, dtype=dtype)
-        optimizer = make_optimizer(model, self.config.train)
+        (optimizer,) = make_optimizers(model, self.config.train)
         engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=self.settings)
         self.engine = engine
         engine.seq_data_parallel_group.set_timeout(timedelta(seconds=self.config.parallel.timeout))
         self.files = engine.checkpoint_engine = _Files()
-        engine._copy_recovery_script = partial(self.files.attempt, engine._copy_recovery_script)
+        around_recovery_script(engine, self.files.attempt)
         if dtype != torch.float32:  # DeepSpeed made its master weights from the rounded ones
             for part in weights:
                 for slot, value in part:
                     if slot.get().requires_grad:
                         safe_set_full_fp32_param(slot.get(), value.to(self.mesh.device))
 
-    def accumulate(self, batch: dict[str, Tensor], scale: float, *, last: bool) -> Tensor:
+    def accumulate(self, batch: dict[str, Tensor], scale: float, values: Values = own_loss, *, last: bool) -> Tensor:
         self.engine.set_gradient_accumulation_boundary(last)
-        loss = self.engine(**batch).loss
-        self.engine.backward(loss * scale, scale_wrt_gas=False)
+        found = values(self.engine(**batch))
+        self.engine.backward(found[0] * scale, scale_wrt_gas=False)
         if not last:
             self.engine.step()  # only counts the pass
-        return loss.detach()
+        return found.detach()
 
     def update(self, lr: float) -> float:
         for group in self.engine.optimizer.param_groups:
@@ -119,7 +121,7 @@ class Zero(Engine):
     def whole(self, tensor: Tensor) -> Tensor:
         if tensor.requires_grad:
             return safe_get_full_fp32_param(tensor).detach()
-        with deepspeed.zero.GatheredParameters([tensor], enabled=hasattr(tensor, "ds_id")):
+        with deepspeed.zero.GatheredParameters([tensor], enabled=partitioned_shape(tensor) is not None):
             return tensor.detach().to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
 
     def save(self, folder: Path) -> None:
@@ -146,8 +148,14 @@ class Zero(Engine):
                     raise cannot_load(folder, f"{path.name} is damaged, or holds more than plain data") from error
 
         together("reading a checkpoint", look)
+        optimizer = self.engine.optimizer
+        wanted = [{key: group[key] for key in _SETTINGS if key in group} for group in optimizer.param_groups]
         # Not strict, because frozen weights are not saved.
         self.engine.load_checkpoint(str(folder), _TAG, load_module_strict=False)
+        # That also brought back the settings of the run that saved it.
+        for group, settings in zip(optimizer.param_groups, wanted, strict=True):
+            group.update(settings)
+        set_clipping(self.engine, self.settings["gradient_clipping"])
 
     def close(self) -> None:
         nn.functional.linear = self.linear  # ZeRO-3 replaces it for the whole process

@@ -50,18 +50,22 @@ def zero_settings(config: Config, world: int) -> dict[str, Any]:
         "optimizer.params.betas": (list(train.betas), "train.betas"),
         "optimizer.params.eps": (train.eps, "train.eps"),
         "optimizer.params.weight_decay": (train.weight_decay, "train.weight_decay"),
-        "optimizer.params.adam_w_mode": (True, "AdamW"),
+        "optimizer.params.adam_w_mode": (train.optimizer != "adam", "train.optimizer"),
         "bf16.bf16_master_weights_and_grads": (False, "keeping master weights in float32"),
         "bf16.bf16_optimizer_states": (False, "keeping master weights in float32"),
         "zero_optimization.compute_grad_norm": (True, "logging the gradient norm"),
     } | {f"zero_optimization.{name}": (False, "an exact gradient") for name in _INEXACT}
+    own = given.get("optimizer", {}).get("params") if isinstance(given.get("optimizer"), dict) else None
+    for name in own if isinstance(own, dict) and train.optimizer != "adamw" else ():
+        unused.setdefault(f"optimizer.params.{name}", (train.optimizer_options.get(name), "train.optimizer_options"))
     faults = [
         f"{key} is {json.dumps(found)}, but {source} needs {json.dumps(value)}."
         for key, (value, source) in (owned | unused).items()
         if (found := _get(given, key)) is not None and found != value
     ]
-    if str(_get(given, "optimizer.type") or "adamw").lower() not in ("adam", "adamw"):
-        faults.append(f"optimizer.type is {_get(given, 'optimizer.type')}, but the run uses AdamW.")
+    named = str(_get(given, "optimizer.type") or train.optimizer).lower()
+    if named != train.optimizer and (named, train.optimizer) != ("adam", "adamw"):  # DeepSpeed's Adam is AdamW
+        faults.append(f"optimizer.type is {_get(given, 'optimizer.type')}, but train.optimizer is {train.optimizer}.")
     if _get(given, "scheduler.params"):
         faults.append("scheduler has values of its own, but train.schedule and train.warmup_steps set the rate.")
     given = {name: value for name, value in given.items() if name not in ("optimizer", "scheduler")}
@@ -80,7 +84,8 @@ def zero_settings(config: Config, world: int) -> dict[str, Any]:
         (given.setdefault(section, {}) if section else given)[name] = value
     given["bf16"].setdefault("check_grad_overflow", True)
     # DeepSpeed takes every rank for a data-parallel one, and checks this product.
-    return given | {"train_batch_size": train.micro_batch_size * passes * world, "zero_force_ds_cpu_optimizer": False}
+    given["train_batch_size"] = train.micro_batch_size * passes * world
+    return given | {"zero_force_ds_cpu_optimizer": False, "zero_allow_untested_optimizer": True}
 
 
 def _get(tree: Any, key: str) -> Any:

@@ -1,0 +1,153 @@
+"""A file's records, one at a time and in constant memory, each with its place.
+
+datasets reads the tables. It does not read JSON here, because it goes through Arrow's types: "2024-01-01" would become
+a date, 1 would become 1.0 beside 1.5, and a broken line would lose its number.
+"""
+
+import glob
+import json
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from seqpar.errors import SeqparError
+from seqpar.train.config import Data
+from seqpar.train.text import read_lines
+
+_FORMATS = {".jsonl": "json", ".ndjson": "json"} | {f".{name}": name for name in "json csv tsv parquet arrow".split()}
+_UNREAD = ".zip .tar .tgz .7z .rar .pdf .docx .xlsx .xls .pkl .pt .npy .npz".split()
+_POINTERS = {b"version https://git-lfs": "git lfs pull", b"/annex/objects/": "git annex get"}
+_MOST_COLUMNS = 4096
+
+
+@dataclass
+class Record:
+    where: str  # ends in a comma, and begins a sentence
+    value: Any
+    from_table: bool = False  # which writes a null for whatever a record lacks
+
+
+def format_of(path: Path, data: Data) -> str:
+    """As in datasets, any suffix may tell: a.jsonl.gz and a.jsonl.1 are JSON. Refuses what holds no data to read."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(32)
+    except OSError as error:
+        raise SeqparError(f"{path} cannot be read: {error.strerror}.") from None
+    for start, command in _POINTERS.items():
+        if head.removeprefix(b"\xef\xbb\xbf").startswith(start):
+            raise SeqparError(
+                f"{path} is a Git LFS or git-annex pointer, not the data that it stands for. Run `{command}` there."
+            )
+    suffixes = [suffix.lower() for suffix in reversed(path.suffixes)]
+    if ".tar" in suffixes or path.suffix.lower() in _UNREAD:
+        raise SeqparError(
+            f"{path} is not text, JSON Lines, CSV, Parquet or Arrow. Unpack it, or convert it to one of them."
+        )
+    return data.format or next((_FORMATS[suffix] for suffix in suffixes if suffix in _FORMATS), "text")
+
+
+def read_records(path: Path, kind: str, data: Data) -> Iterator[Record]:
+    if kind == "json":
+        return _json(path)
+    return _delimited(path, kind, data) if kind in ("csv", "tsv") else _table(path, kind)
+
+
+def numbered(rows: Iterable[Any], where: str) -> Iterator[Record]:
+    return (Record(f"{where} {number},", row, from_table=True) for number, row in enumerate(rows, 1))
+
+
+@contextmanager
+def through_datasets(fault: str) -> Iterator[Any]:
+    """The library, with whatever it raises turned into a refusal that begins with `fault`."""
+    import datasets
+
+    level = datasets.logging.get_verbosity()
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # it logs each error before it raises it
+    try:
+        yield datasets
+    except SeqparError:
+        raise
+    except Exception as error:  # it passes on whatever its readers and its network client raise
+        raise SeqparError(f"{fault} datasets said: {' '.join(str(error).split())[:400] or repr(error)}") from None
+    finally:
+        datasets.logging.set_verbosity(level)
+
+
+def _json(path: Path) -> Iterator[Record]:
+    lines = ((number, line) for number, line in enumerate(read_lines(path), 1) if line.strip())
+    first = next(lines, None)
+    if first is None:
+        return
+    if first[1].lstrip().startswith("["):
+        for number, value in enumerate(_parsed(path, 1, "".join(read_lines(path))), 1):
+            yield Record(f"{path}, record {number},", value)
+        return
+    for number, line in chain([first], lines):
+        yield Record(f"{path}, line {number},", _parsed(path, number, line.rstrip()))
+
+
+def _parsed(path: Path, number: int, text: str) -> Any:
+    def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields = dict(pairs)
+        if len(fields) < len(pairs) and (twice := [name for name, value in pairs if fields[name] != value]):
+            raise SeqparError(f"{path}, from line {number}, gives the field {twice[0]!r:.60} twice. Keep one.")
+        return fields
+
+    try:
+        return json.loads(text, strict=False, object_pairs_hook=once_each)
+    except json.JSONDecodeError as error:
+        fault = f"line {number + error.lineno - 1}, is not valid JSON: {error.msg}, column {error.colno}"
+    except (ValueError, RecursionError):
+        fault = f"line {number}, is nested too deeply, or holds too long a number"
+    raise SeqparError(
+        f"{path}, {fault}. Mend or remove it; JSON Lines has one whole object on each line. If the file is plain "
+        "text, set data.format=text."
+    )
+
+
+def _delimited(path: Path, kind: str, data: Data) -> Iterator[Record]:
+    # pandas would end a cell at a NUL with no word, and cannot tell the line of a byte that is not UTF-8.
+    deque(read_lines(path, 2**20), maxlen=0)
+    fix = "Save it as UTF-8, with one header row and quotes around each cell that holds a delimiter or a line end"
+    with through_datasets(f"{path} cannot be read as {kind.upper()}. {fix}, or set data.delimiter.") as datasets:
+        # Every cell stays text: no "007" becomes 7 and no "NA" a null. With the header as a row, a row with more
+        # cells is an error, and never an index.
+        rows = datasets.IterableDataset.from_csv(
+            glob.escape(str(path)),
+            sep=data.delimiter or ("\t" if kind == "tsv" else ","),
+            header=None,
+            na_filter=False,
+            converters=dict.fromkeys(range(_MOST_COLUMNS), str),
+            chunksize=1000,
+        )
+        names: list[str] = []
+        for number, row in enumerate(rows, 1):
+            cells = [cell.replace("\r\n", "\n").replace("\r", "\n") for cell in row.values()]
+            if not "".join(cells).strip():
+                continue
+            if names:
+                yield Record(f"{path}, row {number},", {n: c or None for n, c in zip(names, cells, strict=True)}, True)
+                continue
+            names = [cell.strip() or f"column {place}" for place, cell in enumerate(cells, 1)]
+            names = [name if name in (data.text_field, *data.fields.values()) else name.lower() for name in names]
+            if any(cell[:1] == " " and cell.strip() for cell in cells[1:]):
+                raise SeqparError(
+                    f"{path}, row {number}, has a space after its delimiter. In every row, that would be text, and so "
+                    "would the quotes after it. Save the file without those spaces."
+                )
+            if twice := [name for name in names if names.count(name) > 1]:
+                raise SeqparError(f"{path}, row {number}, names the column {twice[0]!r:.60} twice. Keep one.")
+
+
+def _table(path: Path, kind: str) -> Iterator[Record]:
+    with through_datasets(f"{path} cannot be read as {kind.title()}. Copy or export it again.") as datasets:
+        if kind == "parquet":
+            rows = datasets.IterableDataset.from_parquet(glob.escape(str(path)), batch_size=64)
+        else:
+            rows = datasets.IterableDataset.from_file(str(path))
+        yield from numbered(rows.decode(False) if rows.features else rows, f"{path}, row")

@@ -1,0 +1,90 @@
+"""The optimizers of torch and transformers, by name."""
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from seqpar._compat.deepspeed import partitioned_shape
+from seqpar.errors import SeqparError
+from seqpar.train.config import Config, Train
+
+# These look at a whole matrix at once. The others treat each number alone, so they may be sharded in any way.
+_NEED_MATRICES = "adafactor", "torch_adafactor", "muon"
+_OURS = "params", "lr", "betas", "weight_decay", "maximize", "differentiable", "relative_step", "warmup_init"
+
+
+def make_optimizers(model: nn.Module, train: Train) -> list[Optimizer]:
+    """One, but for Muon: that takes the matrices inside the layers, and AdamW the rest."""
+    trained = [p for p in model.parameters() if p.requires_grad]
+    if train.optimizer != "muon":
+        return [_make(train.optimizer, trained, train, train.optimizer_options)]
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
+    inner = {id(p) for layers in lists for p in layers.parameters() if p.ndim == 2} - tables
+    matrices, others = ([p for p in trained if (id(p) in inner) == wanted] for wanted in (True, False))
+    parts = ("muon", matrices, train.optimizer_options), ("adamw", others, dict[str, Any]())
+    return [_make(name, parameters, train, options) for name, parameters, options in parts if parameters]
+
+
+def check_optimizer(config: Config) -> None:
+    """Refuse a setting that the optimizer lacks, before any weights are read."""
+    train, name = config.train, config.train.optimizer
+    if name in _NEED_MATRICES and config.parallel.engine != "ddp":
+        raise SeqparError(
+            f"train.optimizer={name} works on whole matrices, which parallel.engine={config.parallel.engine} cuts up. "
+            "Use parallel.engine=ddp, or another optimizer."
+        )
+    taken = _shared("adamw" if name == "muon" else name, train)
+    for key in ("betas", "eps"):
+        if key not in taken and getattr(train, key) != Train.model_fields[key].default:
+            raise SeqparError(f"train.{key} does nothing with train.optimizer={name}. Use train.optimizer_options.")
+    known = [key for key in inspect.signature(_kind(name)).parameters if key not in (*_OURS, *_shared(name, train))]
+    if unknown := sorted(train.optimizer_options.keys() - set(known)):
+        raise SeqparError(
+            f"train.optimizer_options has {unknown[0]}, which is not for it to set with train.optimizer={name}. Use "
+            f"some of {', '.join(known)}, and train.lr, train.betas, train.eps and train.weight_decay."
+        )
+    parameter = nn.Parameter(torch.ones(2, 2))
+    parameter.grad = torch.ones(2, 2)
+    options = {key: value for key, value in train.optimizer_options.items() if key != "capturable"}
+    try:
+        _make(name, [parameter], train, options).step()
+    except (ValueError, TypeError, RuntimeError, IndexError) as error:
+        raise SeqparError(
+            f"train.optimizer={name} refuses its settings: {error}. Mend train.optimizer_options."
+        ) from None
+
+
+def _kind(name: str) -> Any:
+    if name == "adafactor":
+        from transformers.optimization import Adafactor
+
+        return Adafactor
+    return next(
+        getattr(torch.optim, kind)
+        for kind in dir(torch.optim)
+        if kind[0].isupper() and kind.lower() == name.removeprefix("torch_")
+    )
+
+
+def _shared(name: str, train: Train) -> dict[str, Any]:
+    """Those of the run's own settings that mean to this optimizer what they mean to AdamW."""
+    accepted = () if name in _NEED_MATRICES else inspect.signature(_kind(name)).parameters
+    return {key: getattr(train, key) for key in ("betas", "eps") if key in accepted}
+
+
+def _make(name: str, parameters: Iterable[nn.Parameter], train: Train, options: dict[str, Any]) -> Optimizer:
+    groups: dict[bool, list[nn.Parameter]] = {}
+    for p in parameters:
+        groups.setdefault(len(partitioned_shape(p) or p.shape) > 1, []).append(p)
+    ours: dict[str, dict[str, Any]] = {
+        "adamw": {"fused": not options.get("foreach")},
+        "adafactor": {"scale_parameter": False, "relative_step": False},  # as transformers' Trainer has it
+        "muon": {"adjust_lr_fn": "match_rms_adamw"},  # so that one learning rate serves it and AdamW
+    }
+    listed = [{"params": params, "weight_decay": train.weight_decay * matrix} for matrix, params in groups.items()]
+    return _kind(name)(listed, lr=train.lr, **_shared(name, train), **ours.get(name, {}) | options)
