@@ -37,7 +37,7 @@ def examine(
 ) -> tuple[Verdict, list[Layout]]:
     """A verdict on which all ranks agree, with the layout of each sequence in the call. Or a refusal on all."""
     planner.refresh({"": module})
-    call, mesh = _Call(planner, module, forward, given, mode), mode.mesh
+    call, mesh = _Given(planner, module, forward, given, mode), mode.mesh
     layouts = [each for each in (mode.layout, mode.kv_layout) if each is not None]
     if mode.layout is None:
         counts = agree(mesh.sp_group, _WHAT, lambda: Summary({}, [call.count_tokens(layouts)]))
@@ -82,7 +82,7 @@ def _refusal(module: nn.Module, fault: Fault) -> SeqparError:
     )
 
 
-class _Call:
+class _Given:
     def __init__(
         self, planner: Planner, module: nn.Module, forward: Callable[..., Any], given: Any, mode: Intercept
     ) -> None:

@@ -26,7 +26,8 @@ _AT_MOST = {
     EXPERTS: "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num linear_num_key_heads "
     "linear_num_value_heads linear_num_heads index_n_heads swa_num_attention_heads",
     2: "num_experts_per_tok num_experts_per_token moe_topk moe_top_k moe_k top_k_experts swa_num_key_value_heads",
-    1: "n_group num_group topk_group first_k_dense_replace num_dense_layers n_groups mamba_n_groups moe_layer_start_index",
+    1: "n_group num_group topk_group first_k_dense_replace num_dense_layers n_groups mamba_n_groups "
+    "moe_layer_start_index",
     0: "num_nextn_predict_layers num_mtp_layers",
     VOCAB: "vocab_size vocab_size_per_layer_input entity_vocab_size encoder_hash_byte_group_vocab",
 }
