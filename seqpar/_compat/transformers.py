@@ -64,6 +64,11 @@ def forward_under_engines(module: nn.Module) -> Callable[..., Any] | None:
     return inner or vars(module).get("_old_forward")
 
 
+def forget_preparation(model: nn.Module) -> None:
+    """accelerate prepares a model once. One that it has prepared for evaluation would never be put in DDP."""
+    vars(model).pop("_is_accelerate_prepared", None)
+
+
 def keep_data_loader(accelerator: Any, loader: Any) -> None:
     """So that the accelerator saves and restores its state."""
     accelerator._dataloaders.append(loader)

@@ -1,46 +1,77 @@
 """transformers' Trainer, with each SP group standing for one device."""
 
 import os
-from functools import partial
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any, Literal
 
-import torch
 import transformers
-from accelerate.data_loader import prepare_data_loader
-from accelerate.utils import gather_object, recursively_apply
 from torch import Tensor
 from torch.utils.data import DataLoader
-from transformers.trainer_utils import seed_worker
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from seqpar._compat.transformers import keep_data_loader
-from seqpar._runtime.changes import Unsaved
+from seqpar._compat.transformers import forget_preparation
+from seqpar._compat.trl import generates, is_from_trl
+from seqpar._runtime.changes import Changes, Unsaved
 from seqpar.errors import SeqparError
-from seqpar.mesh import init
+from seqpar.integrations.groups import GroupAccelerator
+from seqpar.integrations.loaders import EachRowOnce, in_full_batches
+from seqpar.integrations.logit_users import TiledSmoother, reads_logits
+from seqpar.mesh import Mesh, init
 from seqpar.models.parallelize import parallel_model_in, parallelize
+from seqpar.models.transformers.results import LOSS
+
+# In these, `self.accelerator` shows each group as one process. Elsewhere, as in saving, every rank is one.
+_BY_GROUP = "training_step", "get_train_dataloader", "_get_num_items_in_batch", "_track_num_input_tokens"
 
 
 class Trainer(transformers.Trainer):
-    """Takes `sp` and `ring`, as `seqpar.init` does, and parallelizes the model. Batch sizes are per SP group.
+    """transformers' Trainer with each sequence split over an SP group, which counts as one device.
 
-    The loss needs no correction. Trainer counts each target once per rank, which is `sp` times too often, and then
-    multiplies by the number of ranks, which is `sp` times the number of groups.
+    It takes its parent's arguments, and parallelizes the model unless you have. Batch sizes are per group.
+
+    Args:
+        sp, ring: As for `seqpar.init`. Without them, a model that is parallelized already keeps its mesh.
+
+    Example:
+        >>> trainer = seqpar.Trainer(model, args, train_dataset=rows, sp=2)
+        >>> trainer.train()
     """
 
+    _shares_generation = False
+    _wants_logits = False
+
     def __init__(self, *args: Any, sp: int | None = None, ring: int | Literal["auto"] = 1, **kwargs: Any) -> None:
+        parallel = parallel_model_in(args[0] if args else kwargs.get("model"))
+        self._sizes = sp, ring
+        self._earlier_mesh: Mesh | None = parallel and parallel.mesh.value if (sp, ring) == (None, 1) else None
         super().__init__(*args, **kwargs)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """The parent's `__init__` calls this, so it runs at the same point whatever the order of a subclass's bases."""
+        super().create_accelerator_and_postprocess()
         self._refuse_other_splits()
-        self.mesh = init(sp, ring, device=self.args.device.type)
+        mesh = self._earlier_mesh
+        fits = mesh is not None and mesh.sp_size * mesh.dp_size == self.args.world_size
+        self.mesh = mesh if mesh is not None and fits else init(*self._sizes, device=self.args.device.type)
         if (parallel := parallel_model_in(self.model)) is None:
             parallelize(self.model, mesh=self.mesh)  # type: ignore[type-var]
         else:
             parallel.mesh = Unsaved(self.mesh)
-        self.accelerator.prepare_data_loader = self._deal_rows
-        self.accelerator.gather_for_metrics = self.gather_function = self._gather_groups
+        self._groups = groups = GroupAccelerator(self.accelerator, self.mesh.dp_group)
+        self.accelerator.prepare_data_loader = lambda loader, **_: in_full_batches(groups, loader)
+        self.accelerator.gather_for_metrics = groups.gather_for_metrics
+        self.gather_function = partial(groups.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object)
+        # On the instance, so that these stand around a subclass's methods too.
+        for name in _BY_GROUP:
+            self._around(name, self._by_group)
+        self._around("compute_loss", self._loss_of_group)
+        self._around("prediction_step", self._prediction_of_group)
 
     def _refuse_other_splits(self) -> None:
         args = self.args
         faults = {
-            "model_init makes models that are not parallelized. Pass model= instead": self.model_init is not None,
+            "it has no model, and model_init makes models that are not parallelized. Pass model=": self.model is None,
             "train_sampling_strategy='batch_rebalance' gives the ranks of a group different rows. Use another": (
                 getattr(args, "train_sampling_strategy", None) == "batch_rebalance"
             ),
@@ -55,6 +86,9 @@ class Trainer(transformers.Trainer):
             "Trainer does not see the launcher's other ranks. On a CPU, pass use_cpu=True": (
                 int(os.environ.get("WORLD_SIZE", args.world_size)) != args.world_size
             ),
+            f"{type(self).__name__} generates its own rows. Build it on seqpar.trl.SequenceParallelMixin": (
+                generates(self) and not self._shares_generation
+            ),
         }
         for fault, present in faults.items():
             if present:
@@ -66,53 +100,91 @@ class Trainer(transformers.Trainer):
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         return super().floating_point_ops(inputs) // self.mesh.sp_size
 
-    def _track_num_input_tokens(self, inputs: dict[str, Any]) -> None:
-        before = self.state.num_input_tokens_seen
-        super()._track_num_input_tokens(inputs)
-        self.state.num_input_tokens_seen = before + (self.state.num_input_tokens_seen - before) // self.mesh.sp_size
+    def _wrap_model(self, model: Any, training: bool = True, dataloader: Any = None) -> Any:
+        if training and model is self.model and not (self.is_fsdp_enabled or self.is_deepspeed_enabled):
+            forget_preparation(model)
+        return super()._wrap_model(model, training, dataloader)
 
-    def prediction_step(
-        self, model: Any, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: list[str] | None = None
-    ) -> tuple[Any, Any, Any]:
-        """A parallelized model gathers its logits only when it has no labels, so metrics cost a second pass."""
-        labels = [inputs.get(name) for name in self.label_names]
-        if prediction_loss_only or not labels or any(label is None for label in labels):
-            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
-        rest = {name: value for name, value in inputs.items() if name not in self.label_names}
-        loss = super().prediction_step(model, inputs, True, ignore_keys)[0]
-        logits = super().prediction_step(model, rest, False, ignore_keys)[1]
-        return loss, logits, self._prepare_input(labels[0] if len(labels) == 1 else tuple(labels))
+    def _get_dataloader(self, *args: Any, **kwargs: Any) -> DataLoader:
+        with Changes() as changes:
+            if not kwargs.get("is_training") and not generates(self):  # advantages need equal rows in all groups
+                groups = self._groups
+                changes.set(groups.of_ranks, "prepare_data_loader", lambda loader, **_: EachRowOnce(groups, loader))
+            return super()._get_dataloader(*args, **kwargs)
 
-    def _deal_rows(self, loader: DataLoader, device_placement: bool | None = None) -> DataLoader:
-        accelerator, mesh = self.accelerator, self.mesh
-        if loader.worker_init_fn is not None:
-            loader.worker_init_fn = partial(seed_worker, num_workers=loader.num_workers, rank=mesh.dp_rank)
-        prepared = prepare_data_loader(
-            loader,
-            accelerator.device,
-            num_processes=mesh.dp_size,
-            process_index=mesh.dp_rank,
-            put_on_device=True,
-            rng_types=list(accelerator.rng_types),
-            dispatch_batches=False,
-            even_batches=accelerator.even_batches,
-            use_seedable_sampler=accelerator.use_seedable_sampler,
-            data_seed=accelerator.dataloader_config.data_seed,
-            non_blocking=accelerator.non_blocking,
-            use_stateful_dataloader=accelerator.use_stateful_dataloader,
-        )
-        keep_data_loader(accelerator, prepared)
-        return prepared
+    def _around(self, name: str, through: Callable[..., Any]) -> None:
+        if hasattr(self, name):
+            Changes().around(self, name, through)  # type: ignore[arg-type]
 
-    def _gather_groups(self, data: Any, use_gather_object: bool = False) -> Any:
-        """One copy from each group, without the rows that only fill up the last batch."""
-        mesh, state = self.mesh, self.accelerator.gradient_state
-        real = slice(state.remainder if state.end_of_dataloader and state.remainder > 0 else None)
-        if use_gather_object or self.args.eval_use_gather_object:
-            return [row for rows in gather_object([data])[:: mesh.sp_size] for row in rows][real]
+    def _seeing(self, processes: GroupAccelerator) -> Changes:
+        """Until the result is undone, the trainer's code takes these for the job's processes."""
+        changes = Changes()
+        changes.set(self, "accelerator", processes)
+        return changes
 
-        def gather(x: Tensor) -> Tensor:
-            everyone = self.accelerator.gather(torch.atleast_1d(x))
-            return everyone.unflatten(0, (mesh.dp_size, mesh.sp_size, -1))[:, 0].flatten(0, 1)[real]
+    def _by_group(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self._seeing(self._groups):
+            return method(*args, **kwargs)
 
-        return recursively_apply(gather, data)
+    def _prediction_of_group(
+        self, method: Callable[..., Any], /, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        with self._seeing(self._groups) as changes:
+            changes.set(self, "_wants_logits", not prediction_loss_only)
+            return method(model, inputs, prediction_loss_only, *args, **kwargs)
+
+    def _loss_of_group(self, method: Callable[..., Any], /, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Trainer divides by all the step's targets and multiplies by the processes, even a loss that is a mean already.
+
+        Here a group divides by its part of the targets, and counts as the only process. The engine's mean over the
+        groups is then right for a loss that reads the count, for one that does not, and for a sum of the two.
+        """
+        groups, count = self._groups, kwargs.get("num_items_in_batch")
+        with self._seeing(groups) as changes:
+            is_shared = count is not None and groups.size > 1 and self.args.average_tokens_across_devices
+            if is_shared and not groups.is_alone and not (is_from_trl(self) and count < groups.size):  # TRL raises it to 1
+                kwargs["num_items_in_batch"] = count * groups.portion
+                changes.set(groups, "is_alone", True)
+                changes.set(groups, "has_gathered", False)
+            if self.args.distributed_state is not None:
+                changes.set(self.args, "distributed_state", _StateOfGroups(self.args.distributed_state, groups))
+            self._ask_for_logits(changes, inputs)
+            return method(model, inputs, *args, **kwargs)
+
+    @cached_property
+    def _reads_logits(self) -> bool:
+        return reads_logits(self)
+
+    def _ask_for_logits(self, changes: Changes, inputs: Any) -> None:
+        parallel, whole = parallel_model_in(self.model), self._wants_logits or self._reads_logits
+        labels = inputs.get("labels") if hasattr(inputs, "get") else None
+        smoother = None
+        is_smoothed = type(self.label_smoother) is transformers.trainer_pt_utils.LabelSmoother
+        if is_smoothed and not whole and not self.compute_loss_func and isinstance(labels, Tensor) and labels.ndim == 2:
+            is_causal = type(parallel.anatomy.model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+            smoother = TiledSmoother(self.label_smoother, labels, is_causal or is_from_trl(self))
+            changes.set(self, "label_smoother", smoother)
+
+        def amend(kwargs: dict[str, Any]) -> dict[str, Any]:
+            if kwargs.get("labels") is not None:
+                return {"return_logits": whole} | kwargs
+            # Trainer takes the labels out for a loss of its own, and the stock model then ignores these.
+            kwargs = {name: value for name, value in kwargs.items() if name != "shift_labels"}
+            is_plain = not (kwargs.get("return_logits") or kwargs.get("return_shards"))
+            return kwargs | {LOSS: smoother.total} if smoother and is_plain else kwargs
+
+        changes.set(parallel, "amend", amend)
+
+
+class _StateOfGroups:
+    """Makes `args.world_size` agree with the accelerator. `args.process_index` stays the rank, which decides who logs."""
+
+    def __init__(self, state: Any, groups: GroupAccelerator) -> None:
+        self._state, self._groups = state, groups
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._state, name)
+
+    @property
+    def num_processes(self) -> int:
+        return self._groups.num_processes

@@ -75,6 +75,9 @@ def _refusal(model: nn.Module, reason: str) -> SeqparError:
 
 
 class ParallelModel:
+    # A trainer's changes to the arguments of each call, for as long as it computes a loss.
+    amend: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+
     def __init__(self, anatomy: Anatomy) -> None:
         self.anatomy, self.changes, model = anatomy, Changes(), anatomy.model
         self.is_off = False  # while the stock model runs
@@ -121,6 +124,19 @@ class ParallelModel:
         own = "works on each token apart" if not lines else f"needs all tokens at {lines}"
         own = own if all(self._keeps_shards) else "gets whole tensors"
         return Plan({"": Entry("shard", f"its own code, around the modules below, {own}"), **found}, found.whole_share)
+
+    @contextmanager
+    def as_stock(self) -> Iterator[None]:
+        """Run as the stock model does, on this rank alone: a cache holds the whole sequence anyway."""
+        with Changes() as changes:
+            changes.set(self, "is_off", True)
+            changes.set(self.anatomy.config, ATTENTION_NAME, stock_behind(attention_name(self.anatomy.config)))
+            yield
+
+    def hidden_shards(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """One pass through `call`, that of the model without its head, for this rank's tokens of the hidden states."""
+        kwargs = batch.by_name(self.anatomy.model.base_model, args, kwargs)
+        return self._split(call, kwargs | {"return_shards": True})
 
     def _take_over(self) -> None:
         """Also after the user has set another attention, or another forward on the trunk."""
@@ -175,10 +191,7 @@ class ParallelModel:
         self.planner.warn(self.anatomy.layers(), message)
 
     def _unsplit(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Run as the stock model does, on this rank alone: a cache holds the whole sequence anyway."""
-        with Changes() as changes:
-            changes.set(self, "is_off", True)
-            changes.set(self.anatomy.config, ATTENTION_NAME, stock_behind(attention_name(self.anatomy.config)))
+        with self.as_stock():
             return method(*args, **kwargs)
 
     def _running(self) -> Pass | None:
@@ -201,6 +214,7 @@ class ParallelModel:
 
     @uncompiled
     def _split(self, forward: Callable[..., Any], asked: dict[str, Any]) -> Any:
+        asked = asked if self.amend is None else self.amend(asked)
         model, kwargs = self.anatomy.model, {name: x for name, x in asked.items() if name not in results.KEYWORDS}
         if batch.wants_cache(kwargs) and not (model.training and torch.is_grad_enabled()):
             return self._unsplit(forward, **kwargs)
@@ -220,7 +234,7 @@ class ParallelModel:
                 running = self._pass(asked, compares_plans=compares and mesh.sp_size > 1)
                 try:
                     with running.running():
-                        output = forward(**kwargs)
+                        output = results.with_callers_loss(forward(**kwargs), asked)
                     self._gathers = list(running.gathers)
                     output = results.result(output, running, asked)
                     break
@@ -273,7 +287,8 @@ class ParallelModel:
             settings["likely_starts"] = starts
         if self.memory.head_chunks is not None:
             mesh = replace(mesh, overlap=self.memory.head_chunks)
-        settings |= {"has_labels": kwargs.get("labels") is not None, "keeps_shards": self._keeps_shards}
+        has_labels = kwargs.get("labels") is not None or results.LOSS in kwargs
+        settings |= {"has_labels": has_labels, "keeps_shards": self._keeps_shards}
         stock = stock_behind(attention_name(self.anatomy.config))
         settings |= {"planner": self.planner, "how": self.how, "memory": self.memory}
         return Pass(anatomy=self.anatomy, mesh=mesh, implementation=stock, **settings)

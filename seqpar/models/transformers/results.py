@@ -12,12 +12,21 @@ from seqpar.models.transformers.passes import Pass
 from seqpar.models.transformers.sharded import Sharded, made_whole
 from seqpar.models.withheld import Withheld
 
+# A trainer's function from logits to a loss. It runs within the pass, where a cross entropy is computed in tiles.
+LOSS = "seqpar_loss"
 # The keywords that parallelize adds to forward.
-KEYWORDS = "return_shards", "return_log_probs", "return_logits"
+KEYWORDS = "return_shards", "return_log_probs", "return_logits", LOSS
 _NO_LOGITS = (
     "With labels, a parallelized model computes its loss in tiles and makes no logits. Pass return_logits=True for "
     "all of them, return_shards=True for this rank's, or return_log_probs=True for the labels' log-probabilities."
 )
+
+
+def with_callers_loss(output: Any, kwargs: dict[str, Any]) -> Any:
+    if LOSS not in kwargs or not isinstance(output, dict) or not isinstance(output.get("logits"), Logits):
+        return output
+    loss = kwargs[LOSS](output["logits"])
+    return output if loss is None else type(output)(**{**output, "loss": loss})
 
 
 def result(output: Any, running: Pass, kwargs: dict[str, Any]) -> Any:

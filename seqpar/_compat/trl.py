@@ -1,0 +1,81 @@
+"""The private names of TRL that seqpar uses. Tested with TRL 1.20. Importing this file does not import TRL."""
+
+import sys
+from collections.abc import Callable, Iterator
+from functools import wraps
+from importlib import metadata
+from types import ModuleType
+from typing import Any
+
+from packaging.specifiers import SpecifierSet
+
+from seqpar.errors import SeqparError
+
+VERSIONS = ">=1.20,<1.21"
+
+# Methods of the trainers.
+SCORE = "_generate_and_score_completions"
+GENERATE = "_generate"
+REWARDS = "_calculate_rewards"
+PRECOMPUTE = "_precompute_ref_logps"
+PREPARE_DATASET = "_prepare_dataset"
+LOSS = "_compute_loss"
+HIDDEN_STATES = "_get_last_hidden_state"
+# Attributes with an entry for each row that is being generated.
+PER_ROW = "environments", "_batch_environments", "_sync_tool_dicts", "_async_tool_dicts", "_tool_dicts"
+# What reward functions have asked to log, as lists by name.
+PENDING_LOGS = "_pending_extra_logs", "_pending_metrics"
+# Not empty where the distillation trainer asks each environment for a reward.
+LOGGED_ENVIRONMENTS = "_env_reward_types"
+# A module and a name in it.
+DIVERGENCE = "trl.trainer.distillation_trainer", "_chunked_divergence_loss"
+TILE_WIDTHS = (
+    ("trl.trainer.utils", "_CHUNKED_LOGPROB_CHUNK_SIZE"),
+    ("trl.kernels.chunked_divergence", "VOCAB_CHUNK_SIZE"),
+)
+_GIVEN = "_seqpar_generation_batch_size_was_given"
+
+
+def require_trl() -> None:
+    """Another version may have moved a name above, and would then train wrongly without a sign."""
+    try:
+        found = metadata.version("trl")
+    except metadata.PackageNotFoundError:
+        found = None
+    if found is None or not SpecifierSet(VERSIONS).contains(found, prereleases=True):
+        raise SeqparError(
+            f"seqpar.trl needs TRL {VERSIONS}, and {f'{found} is' if found else 'none is'} installed. Install it with: "
+            f"pip install 'trl{VERSIONS}'"
+        )
+
+
+def is_from_trl(trainer: object) -> bool:
+    return any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__)
+
+
+def generates(trainer: object) -> bool:
+    return hasattr(trainer, SCORE)
+
+
+def modules_with(trainer: object, name: str, function: Callable[..., Any]) -> Iterator[ModuleType]:
+    """Those of the trainer's classes that have imported `function` as `name`."""
+    for module in {sys.modules.get(kind.__module__) for kind in type(trainer).__mro__}:
+        if module is not None and vars(module).get(name) is function:
+            yield module
+
+
+def note_given_sizes(config: type) -> None:
+    """A config derives generation_batch_size from steps_per_generation or the reverse, and forgets which it did."""
+    stock = vars(config)["__post_init__"]
+
+    @wraps(stock)
+    def noting(self: Any) -> None:
+        vars(self)[_GIVEN] = self.generation_batch_size is not None
+        stock(self)
+
+    config.__post_init__ = noting  # type: ignore[attr-defined]
+
+
+def was_given_batch_size(args: object) -> bool | None:
+    """None for a config that was made before `note_given_sizes`."""
+    return vars(args).get(_GIVEN)
