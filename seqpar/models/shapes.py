@@ -61,8 +61,8 @@ class ShapeOnly(Tensor):
 
 
 def result_like(func: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Spec:
-    """What a function gives for tensors with no values. A mode that counts memory does not see the call."""
-    with no_modes():
+    """What a function gives for tensors with no values. No mode or hook that counts memory sees the call."""
+    with no_modes(), torch.no_grad():
         return Spec.of(func(*args, **kwargs))
 
 
