@@ -21,6 +21,7 @@ def pool():
 
 
 def pytest_configure(config):
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # which TRL would send for each trainer
     # Only the tests marked gpu, which run on their own, use a device.
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

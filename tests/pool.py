@@ -45,12 +45,16 @@ on_every_mesh = pytest.mark.parametrize("ranks", [2, 3, Ranks(2, lean=True), *RI
 lean = ContextVar("lean", default=False)
 
 
-def _serve(rank, path, pipe):
+def _members(world):
+    return MEMBERS if world == WORLD else {world: list(range(world))}
+
+
+def _serve(rank, world, path, pipe):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", FutureWarning)
-    dist.init_process_group("gloo", f"file://{path}", timedelta(seconds=DEADLINE), WORLD, rank)
-    groups = {size: dist.new_group(members) for size, members in MEMBERS.items()}
-    pair, _ = dist.new_subgroups(2)
+    dist.init_process_group("gloo", f"file://{path}", timedelta(seconds=DEADLINE), world, rank)
+    groups = {size: dist.new_group(members) for size, members in _members(world).items()}
+    pair = dist.new_subgroups(2)[0] if world == WORLD else None
     while (task := pipe.recv()) is not None:
         size, fn, args, kwargs = task
         faulthandler.dump_traceback_later(DEADLINE - 10)  # says where a rank hangs
@@ -70,14 +74,16 @@ def _serve(rank, path, pipe):
 
 
 class Pool:
-    def __init__(self):
-        self.workers = []
+    """Another `world` than four serves code that takes all of a job's ranks, and runs only on all of them."""
+
+    def __init__(self, world=WORLD):
+        self.world, self.members, self.workers = world, _members(world), []
 
     def run(self, size, fn, *args, **kwargs):
         """Call `fn(mesh, ...)` on `size` ranks and return what each returned."""
         if not self.workers:
             self._start()
-        pipes = {self.workers[rank][1]: rank for rank in MEMBERS[size]}
+        pipes = {self.workers[rank][1]: rank for rank in self.members[size]}
         for pipe in pipes:
             pipe.send((size, fn, args, kwargs))
         answers, deadline = {}, time.monotonic() + DEADLINE
@@ -95,7 +101,7 @@ class Pool:
         if failures:
             self.close()
             raise AssertionError("\n".join(failures))
-        return [answers[rank][1] for rank in MEMBERS[size]]
+        return [answers[rank][1] for rank in self.members[size]]
 
     def close(self):
         for process, _ in self.workers:
@@ -105,13 +111,13 @@ class Pool:
 
     def _start(self):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(
-            ["seqpar.train.loop", "seqpar.models.graph.model", "peft", "transformers.trainer", "pytest"]
-        )
+        libraries = ["peft", "transformers.trainer", "trl.trainer.grpo_trainer", "pytest"]
+        context.set_forkserver_preload(["seqpar.train.loop", "seqpar.models.graph.model", *libraries])
         self.folder = tempfile.TemporaryDirectory()
-        for rank in range(WORLD):
+        for rank in range(self.world):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, f"{self.folder.name}/store", theirs), daemon=True)
+            arguments = rank, self.world, f"{self.folder.name}/store", theirs
+            process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
             self.workers.append((process, ours))
