@@ -64,6 +64,11 @@ def forward_under_engines(module: nn.Module) -> Callable[..., Any] | None:
     return inner or vars(module).get("_old_forward")
 
 
+def loaded_mesh(model: nn.Module) -> Any:
+    """The DeviceMesh that `from_pretrained` made for a `distributed_config`, or None."""
+    return getattr(model, "_device_mesh", None)
+
+
 def forget_preparation(model: nn.Module) -> None:
     """accelerate prepares a model once. One that it has prepared for evaluation would never be put in DDP."""
     vars(model).pop("_is_accelerate_prepared", None)

@@ -23,6 +23,8 @@ LOSS = "_compute_loss"
 HIDDEN_STATES = "_get_last_hidden_state"
 # Attributes with an entry for each row that is being generated.
 PER_ROW = "environments", "_batch_environments", "_sync_tool_dicts", "_async_tool_dicts", "_tool_dicts"
+# The rows of the latest generation, as deques by name.
+LOGS = "_logs"
 # What reward functions have asked to log, as lists by name.
 PENDING_LOGS = "_pending_extra_logs", "_pending_metrics"
 # Not empty where the distillation trainer asks each environment for a reward.

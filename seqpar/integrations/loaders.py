@@ -6,8 +6,8 @@ from itertools import islice
 from typing import Any
 
 from accelerate.data_loader import prepare_data_loader
-from accelerate.utils import send_to_device
-from torch.utils.data import DataLoader, IterableDataset
+from accelerate.utils import broadcast_object_list, send_to_device
+from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 from transformers.trainer_utils import seed_worker
 
 from seqpar._compat.transformers import keep_data_loader
@@ -50,7 +50,7 @@ class EachRowOnce:
         self.groups, self.loader = groups, loader
         turns = partial(_turns, loader.batch_size or 1, groups.size, groups.process_index, loader.drop_last)
         is_stream = isinstance(loader.dataset, IterableDataset)
-        source: Any = _StreamOfTurns(loader.dataset, turns) if is_stream else list(turns(loader.sampler))
+        source: Any = _StreamOfTurns(loader.dataset, turns) if is_stream else list(turns(_in_one_order(loader.sampler)))
         collate = partial(_collate, loader.collate_fn, None if is_stream else loader.dataset)
         # accelerate's loader tells a trainer which batch is the last.
         self.turns = prepare_data_loader(
@@ -98,6 +98,11 @@ class _StreamOfTurns(IterableDataset):
 
     def __iter__(self) -> Iterator[Turn]:
         return self.turns(self.rows)
+
+
+def _in_one_order(sampler: Iterable) -> Iterable:
+    """One that groups by length draws its order, and the ranks' random streams may have parted."""
+    return sampler if isinstance(sampler, SequentialSampler) else broadcast_object_list([list(sampler)])[0]
 
 
 def _turns(size: int, groups: int, group: int, drop_last: bool, rows: Iterable) -> Iterator[Turn]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from seqpar._compat.trl import DIVERGENCE, HIDDEN_STATES, TILE_WIDTHS
 from seqpar._runtime.agreement import Summary, agree, fingerprint
 from seqpar._runtime.changes import Changes
-from seqpar.collectives import reduce
+from seqpar.collectives import all_reduce
 from seqpar.errors import SeqparError
 from seqpar.layout import Layout
 from seqpar.memory.tiles import IGNORED
@@ -62,7 +62,7 @@ def _forward(
         output = fused(*args, **kwargs | mine | {"num_items_in_batch": count / mesh.sp_size, "return_shards": True})
     tokens = slice(None if is_shifted else -1)
     per_token = {name: _gather(x, layout)[:, tokens] for name, x in output.items() if x.ndim >= 2}
-    return type(output)(**{**output, **per_token, "loss": reduce(output["loss"], mesh=mesh) / mesh.sp_size})
+    return type(output)(**{**output, **per_token, "loss": all_reduce(output["loss"], mesh=mesh) / mesh.sp_size})
 
 
 def _one_earlier(x: Tensor, fill: int) -> Tensor:
@@ -88,7 +88,7 @@ def divergence_on_shards(trainer: Any, loss: Callable[..., Any], /, student: Any
     def divergence(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         mask = layout.shard(F.pad(args[4], (prompt - 1, 1)), 1)  # by the token that predicts
         total, entropy, _ = stock(*args[:4], mask, *args[5:], **kwargs)
-        return reduce(total, mesh=layout.mesh), reduce(entropy.detach(), mesh=layout.mesh), (args[4] != 0).sum()
+        return all_reduce(total, mesh=layout.mesh), all_reduce(entropy.detach(), mesh=layout.mesh), (args[4] != 0).sum()
 
     module = sys.modules[DIVERGENCE[0]]
     with Changes() as changes:

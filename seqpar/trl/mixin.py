@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
@@ -49,6 +50,9 @@ class SequenceParallelMixin(Trainer):
         if isinstance(self, trl.KTOTrainer):
             self._around(private.PREPARE_DATASET, self._pair_across_groups)
         super().__init__(*args, sp=sp, ring=ring, **kwargs)
+        if isinstance(self, trl.DistillationTrainer):  # it keeps one generation's rows to print, and counted every rank
+            logs, rows = getattr(self, private.LOGS), self.get_total_train_batch_size(self.args)
+            logs.update({name: deque(maxlen=rows) for name in logs})
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
@@ -96,8 +100,9 @@ class SequenceParallelMixin(Trainer):
             parallel.mesh = Unsaved(self.mesh)
             return True
         policy = parallel_model_in(self.model)
+        plan = policy.planner.overrides if type(model) is type(policy.anatomy.model) else None
         try:
-            install(model, self.mesh, policy.how, policy.memory, None)
+            install(model, self.mesh, policy.how, policy.memory, plan)
         except SeqparError as error:
             message = f"The frozen {type(model).__name__} runs whole on every rank, which is exact but slow. {error}"
             warnings.warn(message, SeqparWarning, stacklevel=2)

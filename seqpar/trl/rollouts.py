@@ -106,10 +106,19 @@ class Rollouts:
         trainer, mesh, rows = self.trainer, self.mesh, len(inputs)
         is_spread = bool(getattr(trainer, "environments", None))
         parts = shares(rows, mesh.sp_size) if is_spread else [range(rows), *[range(0)] * (mesh.sp_size - 1)]
+        errors: list[Exception] = []
         with Changes() as changes, self._own_stream(is_shared=True):
-            functions = [_for_rows(each, parts[mesh.sp_rank], rows) for each in trainer.reward_funcs]
+            named = zip(trainer.reward_funcs, trainer.reward_func_names, strict=True)
+            functions = [_for_rows(each, name, parts[mesh.sp_rank], rows, errors) for each, name in named]
             changes.set(trainer, "reward_funcs", functions)
             found = method(inputs, *args, **kwargs)
+
+        def describe() -> Summary:
+            for error in errors:
+                raise error
+            return Summary()
+
+        agree(dist.group.WORLD, "the rewards of a generation", describe)
         logs = [getattr(trainer, name) for name in private.PENDING_LOGS]
         everyones = share(mesh.sp_group, (found.cpu().unflatten(0, (-1, rows)), list(map(dict, logs))))
         for place, log in enumerate(logs):
@@ -160,8 +169,11 @@ def _ask_for_nothing(
     return prompts, [[end] for _ in prompts], *(None if x is None else [[[y]] for _ in prompts] for x, y in per_token)
 
 
-def _for_rows(function: Any, mine: range, rows: int) -> Any:
-    """A reward function that asks `function` about `mine`, and says 0 for the others."""
+def _for_rows(function: Any, name: str, mine: range, rows: int, errors: list[Exception]) -> Any:
+    """A reward function that asks `function` about `mine`, and says 0 for the others.
+
+    A failure waits in `errors`, as the other ranks are on their way to a gather.
+    """
     if isinstance(function, nn.Module):
         return function
 
@@ -170,9 +182,26 @@ def _for_rows(function: Any, mine: range, rows: int) -> Any:
         return function(**kwargs | cut)
 
     def placed(rewards: Any) -> list:
-        return [0.0] * mine.start + list(rewards) + [0.0] * (rows - mine.stop)
+        if len(rewards := [x if x is None else float(x) for x in rewards]) != len(mine):
+            raise ValueError(f"It returned {len(rewards)} rewards for {len(mine)} completions. Return one for each.")
+        return [0.0] * mine.start + rewards + [0.0] * (rows - mine.stop)
+
+    @contextmanager
+    def noting_errors() -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            errors.append(SeqparError(f"The reward function {name} failed. {type(error).__name__}: {error}"))
+            errors[-1].__cause__ = error
+
+    def plain(**kwargs: Any) -> list:
+        with noting_errors():
+            return placed(ask(kwargs) if mine else ())
+        return [0.0] * rows
 
     async def awaiting(**kwargs: Any) -> list:
-        return placed(await ask(kwargs) if mine else ())
+        with noting_errors():
+            return placed(await ask(kwargs) if mine else ())
+        return [0.0] * rows
 
-    return awaiting if is_async_callable(function) else lambda **kwargs: placed(ask(kwargs) if mine else ())
+    return awaiting if is_async_callable(function) else plain

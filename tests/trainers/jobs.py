@@ -12,6 +12,7 @@ import transformers
 from accelerate.state import AcceleratorState, GradientState
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz .:"
 TEMPLATE = (
@@ -105,3 +106,19 @@ def assert_same(results, expected, but=()):
     for got in results:
         assert logs(got) == pytest.approx(logs(expected), rel=1e-5, abs=1e-5, nan_ok=True)
         torch.testing.assert_close(got["weights"], expected["weights"], rtol=0, atol=1e-5)
+
+
+class widest_output(TorchDispatchMode):
+    """`rows` is the most tokens for which a matrix product has made `width` numbers each."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.width, self.rows = width, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        is_product = func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm) and type(result) is torch.Tensor
+        # Backward multiplies the other way round, for the weight's gradient.
+        if is_product and not result.is_meta and result.shape[1] == self.width and args[-2].stride(1) == 1:
+            self.rows = max(self.rows, len(result))
+        return result

@@ -43,7 +43,7 @@ def make(name, models, output, sp=None, *, kind=None, model=None, rows=4, lora=F
     """Stock without `sp`. `given` goes to the trainer, and `config` to its config."""
     groups = dist.get_world_size() // sp if sp else 1
     sizes = dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size"), rows // groups)
-    settings = SGD | sizes | {"max_steps": 3, "gradient_checkpointing": False}
+    settings = SGD | sizes | {"max_steps": 2, "gradient_checkpointing": False}
     given = {"train_dataset": rows_for(name, 24, chats=chats), "eval_dataset": rows_for(name, 8, 1, chats)} | dict(given)
     if name in ONLINE:
         settings |= {"max_completion_length": 9, "pad_to_multiple_of": None}

@@ -28,6 +28,7 @@ from seqpar.models.sandbox import sandbox
 from seqpar.models.state import State
 from seqpar.models.transformers import batch, results
 from seqpar.models.transformers.anatomy import Anatomy
+from seqpar.models.transformers.axes import check_other_axes
 from seqpar.models.transformers.compiled import CompiledLayer
 from seqpar.models.transformers.interface import current, name_around, stock_behind
 from seqpar.models.transformers.masks import LayerMask
@@ -46,6 +47,7 @@ def install(wrapper: nn.Module, mesh: Mesh, how: Options, memory: Settings, plan
         raise SeqparError(
             f"parallelize got a {type(wrapper).__name__}, not a transformers model. For torch modules, use seqpar.wrap."
         )
+    check_other_axes(model, mesh)
     anatomy = Anatomy(model)
     files = {sys.modules.get(kind.__module__) for each in anatomy.stack.modules() for kind in type(each).__mro__}
     if not has_mixers(anatomy.stack) and not any(
@@ -221,6 +223,8 @@ class ParallelModel:
         self._refresh()
         kind = model.training, torch.is_grad_enabled(), *(name for name, x in kwargs.items() if x is not None)
         mesh = resolve(self.mesh.value)
+        if kind not in self._compared:  # the weights may have been sharded since `install`
+            check_other_axes(model, mesh)
         reports = self._agree(mesh, asked, kind not in self._compared)
         compares = any(row[2] for row in reports)
         if len({row[3] for row in reports}) > 1:  # a hook that only some ranks have must not set off a gather
