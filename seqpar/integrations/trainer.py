@@ -127,7 +127,14 @@ class Trainer(transformers.Trainer):
             return method(*args, **kwargs)
 
     def _prediction_of_group(
-        self, method: Callable[..., Any], /, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+        self,
+        method: Callable[..., Any],
+        /,
+        model: Any,
+        inputs: Any,
+        prediction_loss_only: bool,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         with self._seeing(self._groups) as changes:
             changes.set(self, "_wants_logits", not prediction_loss_only)
@@ -142,7 +149,9 @@ class Trainer(transformers.Trainer):
         groups, count = self._groups, kwargs.get("num_items_in_batch")
         with self._seeing(groups) as changes:
             is_shared = count is not None and groups.size > 1 and self.args.average_tokens_across_devices
-            if is_shared and not groups.is_alone and not (is_from_trl(self) and count < groups.size):  # TRL raises it to 1
+            if (
+                is_shared and not groups.is_alone and not (is_from_trl(self) and count < groups.size)
+            ):  # TRL raises it to 1
                 kwargs["num_items_in_batch"] = count * groups.portion
                 changes.set(groups, "is_alone", True)
                 changes.set(groups, "has_gathered", False)

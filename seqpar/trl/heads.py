@@ -35,9 +35,7 @@ def split_fused_head(model: nn.Module, fused: Callable[..., Any]) -> None:
     Changes().around(model, "forward", _forward, model, fused)
 
 
-def _forward(
-    model: Any, fused: Callable[..., Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+def _forward(model: Any, fused: Callable[..., Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     parallel = parallel_model_in(model)
     if not kwargs.get("fused_lm_head") or parallel is None or parallel.is_off or kwargs.get("return_shards"):
         return forward(*args, **kwargs)
@@ -46,7 +44,9 @@ def _forward(
     whole = {name: given[name] for name in _PER_LABEL if given.get(name) is not None}
 
     def describe() -> Summary:
-        main = next((x for x in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None), None)
+        main = next(
+            (x for x in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None), None
+        )
         if "shift_labels" not in whole or main is None or any(x.shape[:2] != main.shape[:2] for x in whole.values()):
             raise SeqparError("fused_lm_head=True needs labels with the shape of the whole batch, [B, S]. Pass them.")
         return Summary({name: fingerprint(x) for name, x in whole.items()})

@@ -119,7 +119,9 @@ class SequenceParallelMixin(Trainer):
             args.per_device_train_batch_size *= args.world_size // sp
         return method(dataset, processing_class, args, *rest)
 
-    def _weigh_by_targets(self, method: Callable[..., Any], /, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def _weigh_by_targets(
+        self, method: Callable[..., Any], /, model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         """SFT's loss in evaluation is a mean over one group's targets. On one device it is over those of all."""
         loss, *rest = method(model, inputs, *args, **kwargs)
         if self.mesh.dp_size > 1 and self.compute_loss_func is None and loss is not None:

@@ -83,7 +83,9 @@ class Rollouts:
         parts = shares(len(prompts), mesh.sp_size)
         # A rank without a row generates one all the same, as sharded weights are gathered by all ranks together.
         mine, counts = parts[mesh.sp_rank] or range(1), list(map(len, parts))
-        rows = [count for (count,) in agree(dist.group.WORLD, "generation", lambda: Summary({}, [counts[mesh.sp_rank]]))]
+        rows = [
+            count for (count,) in agree(dist.group.WORLD, "generation", lambda: Summary({}, [counts[mesh.sp_rank]]))
+        ]
         ranks = GroupAccelerator(trainer.accelerator.of_ranks, dist.group.WORLD, rows)
         with self.seeing(ranks) as changes, parallel_model_in(trainer.model).as_stock(), self._own_stream():
             for name in private.PER_ROW:

@@ -44,7 +44,9 @@ def make(name, models, output, sp=None, *, kind=None, model=None, rows=4, lora=F
     groups = dist.get_world_size() // sp if sp else 1
     sizes = dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size"), rows // groups)
     settings = SGD | sizes | {"max_steps": 2, "gradient_checkpointing": False}
-    given = {"train_dataset": rows_for(name, 24, chats=chats), "eval_dataset": rows_for(name, 8, 1, chats)} | dict(given)
+    given = {"train_dataset": rows_for(name, 24, chats=chats), "eval_dataset": rows_for(name, 8, 1, chats)} | dict(
+        given
+    )
     if name in ONLINE:
         settings |= {"max_completion_length": 9, "pad_to_multiple_of": None}
     if name in ("GRPO", "RLOO"):
@@ -59,7 +61,9 @@ def make(name, models, output, sp=None, *, kind=None, model=None, rows=4, lora=F
     args = getattr(trl, f"{name}Config")(str(output), **settings | config)
     kind = kind or getattr(seqpar.trl if sp else trl, f"{name}Trainer")
     model = model or ("judge" if name == "Reward" else "policy")
-    return kind(str(models / model) if isinstance(model, str) else model, args=args, **given, **{"sp": sp} if sp else {})
+    return kind(
+        str(models / model) if isinstance(model, str) else model, args=args, **given, **{"sp": sp} if sp else {}
+    )
 
 
 def run(name, models, output, sp=None, *, replay=None, resume=None, evaluate=True, watch=nullcontext, **options):

@@ -1,0 +1,117 @@
+"""How the ranks of a group share out the generating and rewarding of the online trainers."""
+
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+import trl
+
+import seqpar
+from tests.trainers.jobs import alone, assert_same, outcome
+from tests.trainers.runs import ONLINE, compare, completions_of, make, run, vowels
+from tests.trainers.vllm_server import as_if_installed, serving
+
+
+def test_the_ranks_generate_different_rows_and_none_twice(job, models, tmp_path):
+    results = job(4, run, "GRPO", models, tmp_path, 2, rows=8, beta=0.0, evaluate=False, given={"reward_funcs": vowels})
+    assert [list(map(len, x["turns"])) for x in results] == [[2, 2]] * 4
+    first, second = ([tuple(completion) for _, completion in turn] for turn in completions_of(results))
+    assert len({*first, *second}) >= 15  # of 16, for two prompts; two may end at once
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("name", ["GRPO", "RLOO"])
+def test_a_group_may_have_more_ranks_than_rows(job, models, tmp_path, name):
+    compare(job, 3, 3, name, models, tmp_path, rows=2, evaluate=False)
+
+
+def _served(name, models, output, sp, url, rows):
+    with as_if_installed(url):
+        trainer = make(name, models, output, sp, rows=rows, use_vllm=True, vllm_mode="server", vllm_server_base_url=url)
+        trainer.train()
+    return outcome(trainer)
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(("ranks", "sp", "rows"), [(3, 3, 2), (2, 2, 4), (4, 2, 4)])
+@pytest.mark.parametrize("name", ONLINE)
+def test_a_vllm_server_gets_the_requests_and_weights_of_one_process(job, models, tmp_path, name, ranks, sp, rows):
+    with serving() as theirs, serving() as ours:
+        expected = alone(_served, name, models, tmp_path, None, theirs.url, rows)
+        results = job(ranks, _served, name, models, tmp_path, sp, ours.url, rows)
+    # TRL takes the mean of each device's mean for these.
+    assert_same(results, expected, but=["sampling_ratio/mean", "difference/mean"] * (ranks > sp))
+    assert len(theirs.prompts) == len(set(theirs.weights)) == 2
+    assert ours.prompts == theirs.prompts
+    assert ours.weights == pytest.approx(theirs.weights, rel=1e-7)
+
+
+def _rollout(prompts, trainer):
+    """A function of the prompt, as the rows are distinct."""
+    ids = trainer.processing_class(prompts)["input_ids"]
+    trainer.played = getattr(trainer, "played", 0) + len(prompts)
+    completions = [row[::-1] for row in ids]
+    masks = [[place % 3 != 1 for place in range(len(row))] for row in ids]
+    return {"prompt_ids": ids, "completion_ids": completions, "logprobs": None, "env_mask": masks, "bonus": ids}
+
+
+async def _bonus(bonus, **_):
+    return [row[0] + place**2 / 3 for place, row in enumerate(bonus)]
+
+
+def _rolled_out(models, output, sp):
+    trainer = make("GRPO", models, output, sp, given={"rollout_func": _rollout, "reward_funcs": _bonus})
+    trainer.train()
+    return outcome(trainer) | {"played": trainer.played}
+
+
+@pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
+def test_a_rollout_function_gets_a_ranks_share_and_its_fields_reach_the_rewards(job, models, tmp_path):
+    results = job(3, _rolled_out, models, tmp_path, 3)
+    assert_same(results, alone(_rolled_out, models, tmp_path, None))
+    assert [x["played"] for x in results] == [4, 2, 2]
+
+
+def _judge(completions, **_):
+    return [random.SystemRandom().random() for _ in completions]
+
+
+def test_a_reward_that_is_never_the_same_twice_leaves_the_ranks_alike(job, models, tmp_path):
+    first, second = job(2, run, "GRPO", models, tmp_path, 2, beta=0.0, evaluate=False, given={"reward_funcs": _judge})
+    assert_same([first], second)
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("sizes", [{"generation_batch_size": 8}, {"steps_per_generation": 2}], ids=str)
+def test_a_generation_has_the_rows_that_it_has_in_one_process(job, models, tmp_path, sizes):
+    results = compare(job, 2, 2, "GRPO", models, tmp_path, evaluate=False, **sizes)
+    assert list(map(len, completions_of(results))) == [8]
+
+
+def _too_few(completions, **_):
+    return [1.0]
+
+
+def _fails_in_one_group(completions, **_):
+    return [1 / (dist.get_rank() - 2)] * len(completions)
+
+
+def _refusals(models, output):
+    def train(**options):
+        make("GRPO", models, output, 2, beta=0.0, **options).train()
+
+    attempts = {
+        "num_generations=8 does not divide": lambda: train(num_generations=8),
+        "_too_few failed.* 1 rewards for 2": lambda: train(given={"reward_funcs": _too_few}),
+        "On rank 2: .*ZeroDivisionError": lambda: train(given={"reward_funcs": _fails_in_one_group}),
+        "per_device_eval_batch_size": lambda: make("GRPO", models, output, 2, per_device_eval_batch_size=1).evaluate(),
+        "SequenceParallelMixin": lambda: train(kind=type("Mine", (seqpar.Trainer, trl.GRPOTrainer), {})),
+    }
+    for message, attempt in attempts.items():
+        with pytest.raises(seqpar.SeqparError, match=message), torch.enable_grad():
+            attempt()
+
+
+def test_sizes_that_do_not_fit_and_rewards_that_fail_are_errors_on_every_rank(job, models, tmp_path):
+    job(4, _refusals, models, tmp_path)
