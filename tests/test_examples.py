@@ -10,13 +10,14 @@ import pytest
 import seqpar
 from tests.cli.test_commands import PYTHON, ROOT, TORCHRUN, run
 
-EXAMPLES = sorted(path.name for path in (ROOT / "examples").glob("*.py"))
+# GRPO samples other completions on other ranks, so it has a test of its own.
+EXAMPLES = sorted(path.name for path in (ROOT / "examples").glob("*.py") if path.name != "trl_grpo.py")
 # These read a launcher's environment.
-LAUNCHED = [name for name in EXAMPLES if name.endswith(("_fsdp.py", "_deepspeed.py", "_trainer.py"))]
+LAUNCHED = [name for name in EXAMPLES if name.endswith(("_fsdp.py", "_deepspeed.py", "_trainer.py", "_dpo.py"))]
 
 
 def arguments(example, model):
-    return [str(ROOT / "examples" / example), *[str(model)] * ("hugging" in example)]
+    return [str(ROOT / "examples" / example), *[str(model)] * example.startswith(("hugging", "trl"))]
 
 
 def assert_same_losses(one, several):
@@ -42,3 +43,11 @@ def test_an_example_prints_the_same_losses_on_one_rank_and_on_four(pool, example
 @pytest.mark.parametrize("example", LAUNCHED)
 def test_an_example_prints_the_same_losses_alone_and_under_torchrun(example, tiny_model):
     assert_same_losses(*(run(*start, *arguments(example, tiny_model)).stdout for start in (PYTHON, TORCHRUN)))
+
+
+@pytest.mark.slow
+def test_the_grpo_example_runs_under_torchrun(tiny_model):
+    printed = run(*TORCHRUN, *arguments("trl_grpo.py", tiny_model), "3").stdout
+    rewards = [float(x) for x in re.findall(r"step \d: reward (\S+)", printed)]
+    assert len(rewards) == 3
+    assert 0 < max(rewards) <= 1
