@@ -2,8 +2,8 @@
 
 python dev/trial_post_training.py [TOKENS [VOCABULARY [HIDDEN [LAYERS]]]]
 
-Both sides have activation checkpointing and TRL's tiled head. The figure is what the step adds to resident memory, so it
-includes the gradients.
+Both sides have activation checkpointing and TRL's tiled head. The figure is what the step adds to resident memory,
+so it includes the gradients.
 """
 
 import os

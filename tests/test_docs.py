@@ -19,10 +19,13 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 GIVEN = {
     "own-loop.md": """
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, TrainingArguments
+from transformers import AutoModelForCausalLM, LlamaConfig, TrainingArguments
 model = AutoModelForCausalLM.from_pretrained(MODEL)
 rows = dataset = [{"input_ids": torch.arange(9), "labels": torch.arange(9)}] * 4
 batches, args = list(DataLoader(dataset)), TrainingArguments(FOLDER, use_cpu=True, report_to="none")
+sizes = dict(vocab_size=32, hidden_size=32, intermediate_size=32, num_attention_heads=4, num_hidden_layers=1)
+AutoModelForCausalLM.from_config(LlamaConfig(**sizes)).save_pretrained(name := FOLDER + "/even")
+torch.distributed.barrier()
 """,
     "compile.md": """
 from torch.nn.parallel import DistributedDataParallel
@@ -36,8 +39,8 @@ x, seq_len, doc_lens, ids = torch.ones(1, 33, 8), 33, [30, 3], torch.arange(33)[
 model, gpt = AutoModelForCausalLM.from_pretrained(MODEL), Gpt()
 """,
 }
-# Inductor takes a minute on four ranks.
-SLOW = {"compile.md"}
+# Inductor takes a minute on four ranks, and the trainers a quarter of one.
+SLOW = {"compile.md", "post-training.md"}
 
 
 def blocks(page, language):
@@ -61,7 +64,7 @@ def _run(_, code, model, folder):
 )
 def test_a_pages_python_runs_on_four_ranks(pool, page, tiny_model, tmp_path):
     code = "\n".join([GIVEN.get(page.name, ""), *blocks(page, "python")])
-    code = code.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', "MODEL")
+    code = code.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', "MODEL").replace('"runs/post"', "FOLDER")
     assert pool.run(4, _run, code, str(tiny_model), str(tmp_path)) == [True] * 4
 
 

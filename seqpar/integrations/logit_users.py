@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import CodeType
 from typing import Any
 
@@ -28,10 +29,14 @@ def reads_logits(trainer: object) -> bool:
         if not inspect.isfunction(function) or function in seen or is_library(function.__module__ or ""):
             continue
         seen.add(function)
+        with suppress(ValueError):  # a cell that is still empty
+            left += [cell.cell_contents for cell in function.__closure__ or ()]
         for code in _with_inner_code(function.__code__):
             if "logits" in (*code.co_names, *code.co_varnames, *code.co_cellvars, *code.co_consts):
                 return True
-            tables = function.__globals__, vars(trainer), *map(vars, kinds)
+            tables = [function.__globals__, vars(trainer), *map(vars, kinds)]
+            modules = [x for name in code.co_names if inspect.ismodule(x := function.__globals__.get(name))]
+            tables += [vars(module) for module in modules if not is_library(module.__name__)]
             left += [table.get(name) for name in code.co_names if name != "model" for table in tables]
     return False
 

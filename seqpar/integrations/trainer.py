@@ -141,7 +141,7 @@ class Trainer(transformers.Trainer):
             return method(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def _loss_of_group(self, method: Callable[..., Any], /, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """Trainer divides by all the step's targets and multiplies by the processes, even a loss that is a mean already.
+        """Trainer counts all the step's targets and multiplies by the processes, even a loss that is a mean already.
 
         Here a group divides by its part of the targets, and counts as the only process. The engine's mean over the
         groups is then right for a loss that reads the count, for one that does not, and for a sum of the two.
@@ -149,9 +149,8 @@ class Trainer(transformers.Trainer):
         groups, count = self._groups, kwargs.get("num_items_in_batch")
         with self._seeing(groups) as changes:
             is_shared = count is not None and groups.size > 1 and self.args.average_tokens_across_devices
-            if (
-                is_shared and not groups.is_alone and not (is_from_trl(self) and count < groups.size)
-            ):  # TRL raises it to 1
+            # TRL raises a count below 1 to 1. The stock scaling is right for its losses anyway.
+            if is_shared and not groups.is_alone and not (is_from_trl(self) and count < groups.size):
                 kwargs["num_items_in_batch"] = count * groups.portion
                 changes.set(groups, "is_alone", True)
                 changes.set(groups, "has_gathered", False)
@@ -186,7 +185,7 @@ class Trainer(transformers.Trainer):
 
 
 class _StateOfGroups:
-    """Makes `args.world_size` agree with the accelerator. `args.process_index` stays the rank, which decides who logs."""
+    """Makes `args.world_size` agree with the accelerator. `args.process_index` stays the rank: it says who logs."""
 
     def __init__(self, state: Any, groups: GroupAccelerator) -> None:
         self._state, self._groups = state, groups

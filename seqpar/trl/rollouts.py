@@ -35,9 +35,9 @@ def count_by_groups(args: Any, mesh: Mesh) -> None:
     size = args.generation_batch_size if was_given else rows * args.steps_per_generation
     if size % args.num_generations:
         raise SeqparError(
-            f"A generation has {size} rows ({args.per_device_train_batch_size} for each of {mesh.dp_size} SP groups, in "
-            f"{size // rows} steps), which num_generations={args.num_generations} does not divide. A group counts as one "
-            "device, so raise per_device_train_batch_size, gradient_accumulation_steps or steps_per_generation."
+            f"A generation has {size} rows ({args.per_device_train_batch_size} for each of {mesh.dp_size} SP groups, "
+            f"in {size // rows} steps), which num_generations={args.num_generations} does not divide. A group counts "
+            "as one device, so raise per_device_train_batch_size, gradient_accumulation_steps or steps_per_generation."
         )
     args.generation_batch_size, args.steps_per_generation = size, size // rows
 
@@ -103,7 +103,7 @@ class Rollouts:
     def rewards(self, method: Callable[..., Tensor], /, inputs: list[dict], *args: Any, **kwargs: Any) -> Tensor:
         """Reward models run split. A function runs once, so that all ranks get the same rewards even from a judge.
 
-        It sees all the group's rows, as on one device, unless they have environments: those stay where they were played.
+        It sees all the group's rows, as on one device, unless they have environments: those stay with their rank.
         """
         trainer, mesh, rows = self.trainer, self.mesh, len(inputs)
         is_spread = bool(getattr(trainer, "environments", None))

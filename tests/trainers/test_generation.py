@@ -1,14 +1,19 @@
 """How the ranks of a group share out the generating and rewarding of the online trainers."""
 
 import random
+import shutil
 
+import datasets
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 import trl
+from tokenizers import decoders
+from trl.chat_template_utils import qwen3_chat_template
 
 import seqpar
-from tests.trainers.jobs import alone, assert_same, outcome
+from tests.trainers.jobs import SIZES, alone, assert_same, outcome
 from tests.trainers.runs import ONLINE, compare, completions_of, make, run, vowels
 from tests.trainers.vllm_server import as_if_installed, serving
 
@@ -115,3 +120,53 @@ def _refusals(models, output):
 
 def test_sizes_that_do_not_fit_and_rewards_that_fail_are_errors_on_every_rank(job, models, tmp_path):
     job(4, _refusals, models, tmp_path)
+
+
+class Counter:
+    def reset(self, **_):
+        self.total = 0
+        return " Count."
+
+    def add(self, number: int) -> int:
+        """Adds to the total.
+
+        Args:
+            number: What to add.
+        """
+        self.total += number
+        return self.total
+
+    def get_reward(self):
+        return float(self.total)
+
+
+def _played(folder, output, sp):
+    rows = datasets.Dataset.from_list([{"prompt": [{"role": "user", "content": "x" * n}], "n": n} for n in range(1, 9)])
+    given = {"environment_factory": Counter, "reward_funcs": None, "train_dataset": rows}
+    trainer = make("GRPO", folder, output, sp, given=given, max_completion_length=200, beta=0.0, max_steps=1)
+    tokenizer, first = trainer.processing_class, dist.get_rank() * 2 if sp else 0
+
+    def scripted(prompts, *args, num_generations=None, **kwargs):
+        """Three rows of four call the tool, each with its own number, and then all stop."""
+        call = '<tool_call>\n{"name": "add", "arguments": {"number": %d}}\n</tool_call>'
+        texts = [call % row**2 if row and num_generations is None else "So." for row in range(first, 4)]
+        return [tokenizer.encode(text + "<|im_end|>") for text in texts[: len(prompts)]], None, None
+
+    trainer._generate_single_turn = scripted
+    trainer.train()
+    return outcome(trainer)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:You are using 'environment_factory'")
+def test_environments_are_played_and_rewarded_on_the_rank_that_has_their_row(job, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "policy")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, chat_template=qwen3_chat_template)
+    tokenizer.backend_tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens({"eos_token": "<|im_end|>", "pad_token": "<end>"})
+    tokenizer.save_pretrained(folder)
+    config = transformers.LlamaConfig(**SIZES | {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id})
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    expected = alone(_played, tmp_path, tmp_path / "out", None)
+    assert (expected["logs"]["0 tools/call_frequency"], expected["logs"]["0 reward"]) == (3 / 4, (1 + 4 + 9) / 4)
+    assert_same(job(2, _played, tmp_path, tmp_path / "out", 2), expected)

@@ -1,8 +1,11 @@
 """Each of TRL's trainers, split, against the stock one in one process."""
 
+from contextlib import nullcontext
+from dataclasses import replace
 from importlib import metadata
 from unittest import mock
 
+import datasets
 import pytest
 import torch
 import transformers
@@ -11,10 +14,12 @@ from trl.trainer.utils import add_fused_lm_head
 
 import seqpar
 from seqpar._compat.trl import require_trl
+from seqpar.memory.settings import LEAN
 from seqpar.trl.heads import split_fused_head
+from tests.compiler.helpers import RealLedger
 from tests.integrations.families import assert_same_gradients
 from tests.trainers.jobs import SIZES, alone, assert_same, on_every_shape, widest_output
-from tests.trainers.runs import OFFLINE, ONLINE, compare, make, rows_for, run
+from tests.trainers.runs import OFFLINE, ONLINE, compare, completions_of, make, rows_for, run
 
 
 @pytest.mark.sample(7)
@@ -107,6 +112,66 @@ def test_every_model_of_a_step_runs_on_a_ranks_tokens(job, models, tmp_path, nam
     for shares in job(3, _shares, name, models, tmp_path):
         assert len(shares) == count
         assert max(map(max, shares.values())) < 0.45
+
+
+def _lean(name, models, output, sp):
+    model = transformers.AutoModelForCausalLM.from_pretrained(models / "policy")
+    if sp:
+        seqpar.parallelize(model, replace(LEAN, tile_layers=4), mesh=seqpar.init(sp))
+    return run(name, models, output, sp, model=model, gradient_checkpointing=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["SFT", "DPO"])
+def test_a_model_that_saves_memory_gives_the_logs_and_weights_of_one_process(job, models, tmp_path, name):
+    assert_same(job(2, _lean, name, models, tmp_path, 2), alone(_lean, name, models, tmp_path, None))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["SFT", "DPO", "GRPO", "Distillation"])
+def test_trls_default_precision_stays_close_to_one_process(job, models, tmp_path, name):
+    options = {"bf16": True, "gradient_checkpointing": True, "max_steps": 1, "evaluate": False}
+    results = job(2, run, name, models, tmp_path, 2, **options)
+    expected = alone(run, name, models, tmp_path, replay=completions_of(results), **options)["logs"]
+    for got in results:
+        for log in ("0 loss", "0 grad_norm"):
+            assert got["logs"][log] == pytest.approx(expected[log], rel=0.03, abs=0.003)
+
+
+def _judged(models, output, sp, replay=None):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": SIZES["vocab_size"], "hidden_size": 8, "n_layer": 1, "n_head": 2, "initializer_range": 1.0}
+    judge = transformers.BloomForSequenceClassification(transformers.BloomConfig(**sizes, num_labels=1)).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(models / "policy")
+    given = {"reward_funcs": judge, "reward_processing_classes": tokenizer}
+    with pytest.warns(seqpar.SeqparWarning, match="Bloom.* runs whole") if sp else nullcontext():
+        return run("GRPO", models, output, sp, given=given, replay=replay, beta=0.0, evaluate=False)
+
+
+@pytest.mark.slow
+def test_a_frozen_model_that_cannot_be_split_runs_whole_with_a_warning(job, models, tmp_path):
+    results = job(2, _judged, models, tmp_path, 2)
+    assert_same(results, alone(_judged, models, tmp_path, None, completions_of(results)))
+
+
+def _peak(name, models, output, sp):
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**SIZES | {"vocab_size": 40_000, "hidden_size": 12, "num_attention_heads": 2})
+    rows = datasets.Dataset.from_list([{"prompt": "a" * 20, "chosen": "b" * 230, "rejected": "c" * 230}])
+    given = {"train_dataset": rows, "ref_model": transformers.LlamaForCausalLM(config)}
+    given["processing_class"] = transformers.AutoTokenizer.from_pretrained(models / "policy")
+    trainer = make(
+        name, models, output, sp, model=transformers.LlamaForCausalLM(config), rows=1, max_steps=1, given=given
+    )
+    with RealLedger() as ledger:
+        trainer.train()
+    return ledger.peak
+
+
+@pytest.mark.slow
+def test_a_rank_needs_a_fraction_of_the_memory_of_one_process(job, models, tmp_path):
+    stock = alone(_peak, "DPO", models, tmp_path, None)
+    assert max(job(2, _peak, "DPO", models, tmp_path, 2)) < 0.25 * stock  # half the tokens, in narrower tiles
 
 
 class Doubled:
