@@ -73,8 +73,10 @@ def _gather(x: Tensor, layout: Layout) -> Tensor:
     return layout.gather(x.byte(), 1).bool() if x.dtype == torch.bool else layout.gather(x, 1)
 
 
-def divergence_on_shards(trainer: Any, loss: Callable[..., Any], /, student: Any, inputs: dict, *rest: Any) -> Any:
+def divergence_on_shards(trainer: Any, loss: Callable[..., Any], /, student: Any, inputs: dict, count: Any) -> Any:
     """The distillation trainer's `loss`, with hidden states and a mask that have this rank's tokens of whole rows."""
+    if count is None and "num_items_in_batch" in inputs:  # in evaluation, TRL would take each group's own mean
+        count = inputs["num_items_in_batch"].clamp(min=1) / trainer.mesh.dp_size
     prompt = inputs["prompt_ids"].shape[1]
     layout = Layout(prompt + inputs["completion_ids"].shape[1], mesh=trainer.mesh)
 
@@ -94,7 +96,7 @@ def divergence_on_shards(trainer: Any, loss: Callable[..., Any], /, student: Any
     with Changes() as changes:
         changes.around(trainer, HIDDEN_STATES, hidden_states)
         changes.set(module, DIVERGENCE[1], partial(divergence, getattr(module, DIVERGENCE[1])))
-        return loss(student, inputs, *rest)
+        return loss(student, inputs, count)
 
 
 def _with_a_token_to_drop(parallel: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -19,7 +19,7 @@ TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<end>"
     "{% endgeneration %}{% else %}{{ m.content }}.{% endif %}{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
 )
-SIZES = {"hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 6}
+SIZES = {"hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 6}
 SIZES |= {"vocab_size": len(LETTERS) + 2, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
 # Adam and clipping would hide a gradient of the wrong scale.
 SGD = {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 1e9, "use_cpu": True, "bf16": False, "logging_steps": 1}

@@ -15,6 +15,7 @@ from seqpar.integrations.deepspeed_start import start_deepspeed
 from tests.pool import Pool
 from tests.trainers.jobs import alone, assert_same, launched
 from tests.trainers.runs import completions_of, run, vowels
+from tests.trainers.test_trainer_cases import _trained
 
 ZERO = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto", "gradient_clipping": "auto"}
 ZERO |= {
@@ -97,3 +98,17 @@ def test_a_resumed_run_draws_and_learns_what_one_process_does_without_a_break(jo
     # A resumed Trainer takes the mean loss over its own steps, and DPO counts tokens from 0 again.
     assert_same(resumed, expected, but=["train_loss", *["num_tokens"] * (name == "DPO")])
     torch.testing.assert_close(resumed[0]["weights"], whole[0]["weights"], rtol=0, atol=1e-6)
+
+
+def _evaluated_first(engine, output, sp):
+    with _as_on_gpus(engine):
+        return _trained(output, sp, before="evaluate", **ENGINES[engine])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["fsdp2", "zero3"])
+def test_a_run_with_sharded_weights_may_start_with_evaluation(tmp_path, engine):
+    pool = Pool(2)
+    results = pool.run(2, launched, _evaluated_first, engine, tmp_path, 2)
+    pool.close()
+    assert_same(results, alone(_evaluated_first, "ddp", tmp_path, None))

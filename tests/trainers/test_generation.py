@@ -53,16 +53,16 @@ def test_a_vllm_server_gets_the_requests_and_weights_of_one_process(job, models,
 
 
 def _rollout(prompts, trainer):
-    """A function of the prompt, as the rows are distinct."""
     ids = trainer.processing_class(prompts)["input_ids"]
     trainer.played = getattr(trainer, "played", 0) + len(prompts)
-    completions = [row[::-1] for row in ids]
-    masks = [[place % 3 != 1 for place in range(len(row))] for row in ids]
-    return {"prompt_ids": ids, "completion_ids": completions, "logprobs": None, "env_mask": masks, "bonus": ids}
+    first = {0: 0, 1: 2, 2: 3}[trainer.args.process_index]  # of four rows on three ranks
+    completions = [[2 + place, *row[::-1]] for place, row in enumerate(ids, first)]
+    masks = [[place % 3 != 1 for place in range(len(row))] for row in completions]
+    return {"prompt_ids": ids, "completion_ids": completions, "logprobs": None, "env_mask": masks, "bonus": completions}
 
 
 async def _bonus(bonus, **_):
-    return [row[0] + place**2 / 3 for place, row in enumerate(bonus)]
+    return [row[0] ** 2 / 3 for row in bonus]
 
 
 def _rolled_out(models, output, sp):

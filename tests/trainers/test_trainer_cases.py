@@ -202,21 +202,21 @@ class Counting:
 
 def _with_earlier_settings(output, sp):
     kernel, memory = Counting(), seqpar.memory.Settings(tile_layers=2, checkpoint="layers")
-    mesh, plan = seqpar.init(sp=2), {"model.layers.1.mlp": "gather"}
+    mesh, plan = seqpar.init(sp=2), {"model.layers.0.mlp": "gather"}
     model = seqpar.parallelize(model_for("causal"), memory, kernel=kernel, route="ulysses", plan=plan, mesh=mesh)
     args = transformers.TrainingArguments(str(output), **SGD, max_steps=1, per_device_train_batch_size=1)
     trainer = seqpar.Trainer(model, args, train_dataset=rows_for("causal", 8), sp=sp)
     trainer.train()
     parallel = parallel_model_in(model)
     assert (parallel.memory, parallel.how.route) == (memory, "ulysses")
-    assert seqpar.explain(model)["model.layers.1.mlp"].style == "gather"
+    assert seqpar.explain(model)["model.layers.0.mlp"].style == "gather"
     return kernel.calls, trainer.mesh.sp_size, parallel.mesh.value is trainer.mesh
 
 
 @pytest.mark.parametrize(("sp", "size"), [(None, 2), (4, 4)])
 def test_the_trainer_keeps_the_settings_given_to_parallelize(job, tmp_path, sp, size):
     for calls, *mesh in job(4, _with_earlier_settings, tmp_path, sp):
-        assert calls >= 4  # two layers, and each again in backward
+        assert calls >= 2  # and again in backward
         assert mesh == [size, True]
 
 

@@ -93,7 +93,7 @@ def _shares(name, models, output):
 
     def note(place, _, args, kwargs):
         if not kwargs.get("use_cache"):
-            lengths.append((place, kwargs["input_ids"].shape[1]))
+            lengths.append((place, (args[0] if args else kwargs["input_ids"]).shape[1]))
 
     def share(place, _, args):
         if lengths and lengths[-1][0] == place and type(args[0]) is torch.Tensor and not args[0].is_meta:
