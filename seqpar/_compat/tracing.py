@@ -144,9 +144,22 @@ def all_eager() -> AbstractContextManager:
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
+def dynamo_errors() -> tuple[type[Exception], ...]:
+    """What torch.compile raises for code that it cannot hold in one graph."""
+    return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
+
+
 def in_function_forward() -> bool:
     """Whether this is inside the forward of an autograd.Function."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def function_in_forward() -> type | None:
+    """The autograd.Function whose forward this is inside."""
+    frame: Any = sys._getframe(1) if in_function_forward() else None
+    while frame is not None and frame.f_code is not torch.autograd.Function.apply.__func__.__code__:  # type: ignore[attr-defined]
+        frame = frame.f_back
+    return frame and frame.f_locals["cls"]
 
 
 def tensor_tables(module: nn.Module) -> tuple[dict, dict, dict]:

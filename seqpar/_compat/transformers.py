@@ -9,6 +9,8 @@ from torch import nn
 
 # Where a config keeps the name of its attention function. The public setter would also switch sub-models.
 ATTENTION_NAME = "_attn_implementation_internal"
+# Where a module keeps the function that checkpoints its layers. diffusers uses the same name.
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 # Their hooks and wrappers shard weights, move tensors or collect outputs, and compute nothing.
 _ENGINES = (
     "accelerate.",
@@ -35,7 +37,7 @@ def checkpoint_in_forward(layer: nn.Module) -> Callable[..., Any] | None:
     """The checkpoint that the layer's forward would now take. In transformers 5.17, its `__call__` takes it."""
     is_on = vars(layer).get("gradient_checkpointing") and layer.training and torch.is_grad_enabled()
     is_in_forward = type(layer).forward.__code__.co_name == "forward_with_checkpointing"
-    return vars(layer)["_gradient_checkpointing_func"] if is_on and is_in_forward else None
+    return vars(layer)[CHECKPOINT_FUNCTION] if is_on and is_in_forward else None
 
 
 def recordable_outputs(model: nn.Module) -> set[str]:

@@ -1,6 +1,6 @@
 """`seqpar.parallelize`, apart from its workings so that importing it does not import transformers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from torch import nn
@@ -45,12 +45,27 @@ def parallelize(
         >>> ids = torch.arange(51)[None]
         >>> model(input_ids=ids, labels=ids).loss.backward()
     """
-    from seqpar.models.transformers.model import install
-
     memory, kernel = settings_for(save_memory), kernel if kernel == "auto" else named(kernel)
     how = Options(kernel=kernel, route=check_route(route), lean=bool(memory.tile_layers))
-    install(model, resolve(mesh), how, memory, plan)
+    _installer(model)(model, resolve(mesh), how, memory, plan)
     return model
+
+
+def _installer(model: object) -> Callable[..., None]:
+    if diffusers_model_in(model) is not None:
+        from seqpar.models.diffusers.model import install
+    else:
+        from seqpar.models.transformers import encoder_decoder, model as one_stack
+
+        install = encoder_decoder.install if encoder_decoder.model_in(model) else one_stack.install  # type: ignore[assignment]
+    return install
+
+
+def diffusers_model_in(wrapper: object) -> Any:
+    """`wrapper`, or what PEFT holds in it, if that is a model of diffusers; else None."""
+    inner = wrapper.get_base_model() if hasattr(wrapper, "get_base_model") else wrapper
+    is_one = any(kind.__module__ == "diffusers.models.modeling_utils" for kind in type(inner).__mro__)
+    return inner if is_one else None
 
 
 def parallel_model_in(wrapper: object) -> Any:

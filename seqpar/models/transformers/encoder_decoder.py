@@ -1,0 +1,128 @@
+"""An encoder-decoder of transformers, or its encoder alone, on spread tensors. Both sequences are split."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
+
+from seqpar._compat.transformers import attention_name
+from seqpar._runtime.changes import Changes
+from seqpar.errors import SeqparError
+from seqpar.memory.settings import Settings
+from seqpar.mesh import Mesh
+from seqpar.models.arguments import mapped
+from seqpar.models.spread.model import SpreadModel
+from seqpar.models.spread.tensor import Runner, SpreadTensor, placement_of, spread_in
+from seqpar.models.transformers.batch import wants_cache
+from seqpar.models.withheld import Withheld
+from seqpar.parallel.options import Options
+
+_NO_LOGITS = "With labels, a parallelized model does not gather its logits. Pass return_logits=True to get them."
+
+
+def model_in(wrapper: object) -> Any:
+    """The transformers model in `wrapper` if it is of a family of encoder-decoders, and no decoder alone; else None."""
+    modules = wrapper.modules() if isinstance(wrapper, nn.Module) else ()
+    model = next((each for each in modules if isinstance(each, PreTrainedModel)), None)
+    if model is None or model.config.is_encoder_decoder:
+        return model
+    is_of_the_family = getattr(type(model.config), "is_encoder_decoder", False)
+    return (
+        model
+        if is_of_the_family
+        and not any("Decoder" in type(each).__name__ for each in model.modules())
+        and not model.can_generate()
+        else None
+    )
+
+
+def install(wrapper: nn.Module, mesh: Mesh, how: Options, memory: Settings, plan: object) -> None:
+    EncoderDecoder.install(wrapper, model_in(wrapper), mesh, how, memory, plan)
+
+
+class EncoderDecoder(SpreadModel):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        if hasattr(model, "generate"):
+            self.changes.around(model, "generate", self._unsplit)
+
+    def _unsplit(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run as the stock model does, on this rank alone: a cache holds the whole sequence anyway."""
+        with Changes() as changes:
+            changes.set(self, "is_off", True)
+            return method(*args, **kwargs)
+
+    def split(self, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+        if wants_cache(kwargs) and not (self.model.training and torch.is_grad_enabled()):
+            return self._unsplit(forward, **{name: x for name, x in kwargs.items() if name != "return_logits"})
+        return super().split(forward, kwargs)
+
+    def check(self, kwargs: dict[str, Any]) -> None:
+        config: Any = self.model.config
+        if wants_cache(kwargs):
+            raise SeqparError(
+                "A key-value cache holds whole sequences, so it cannot be used in training. Leave it out."
+            )
+        for name in ("return_shards", "return_log_probs"):
+            if kwargs.get(name):
+                raise SeqparError(f"{name} is for models with one stack of layers. Use return_logits=True.")
+        if attention_name(config) not in ("sdpa", "eager"):
+            raise SeqparError(
+                f"An encoder-decoder cannot be split with the attention {attention_name(config)!r}. Call "
+                "model.set_attn_implementation('sdpa'); seqpar then takes flash-attn where that is faster."
+            )
+        # Only the rank that holds such a label would fail.
+        labels, head = kwargs.get("labels"), getattr(self.model, "get_output_embeddings", lambda: None)()
+        if isinstance(labels, Tensor) and isinstance(head, nn.Linear) and labels.numel():
+            real = labels.masked_fill(labels == -100, 0)
+            if real.min() < 0 or real.max() >= head.out_features:
+                raise SeqparError(
+                    f"labels must be -100 or below the model's {head.out_features} tokens. Use its tokenizer."
+                )
+
+    def particulars(self, changes: Changes, runner: Runner) -> None:
+        for module in self.model.modules():
+            if hasattr(module, "compute_bias"):
+                changes.around_call(module, _with_own_rows, runner)
+
+    def run(self, forward: Callable[..., Any], kwargs: dict[str, Any], runner: Runner) -> Any:
+        config: Any = self.model.config
+        given = {name: x for name, x in kwargs.items() if name != "return_logits"}
+        output = forward(**given | ({"use_cache": False} if config.is_encoder_decoder else {}))
+        is_unused = kwargs.get("labels") is not None and not kwargs.get("return_logits")
+        if not (is_unused and isinstance(output, dict) and placement_of(output.get("logits"))):
+            return output
+        # No key holds them, so that engines which walk the outputs do not read them.
+        kept = {name: x for name, x in output.items() if name != "logits"}
+        output = type(output)(**mapped(lambda x: runner.local(x, None) if type(x) is SpreadTensor else x, kept))
+        vars(output)["logits"] = Withheld(_NO_LOGITS)
+        return output
+
+
+def _with_own_rows(runner: Runner, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    found = spread_in((args, kwargs))
+    if not found or found[0].placement[2:] != (1, 1):
+        return call(*args, **kwargs)
+    with _OwnRows(found[0]):
+        return call(*args, **kwargs)
+
+
+class _OwnRows(TorchFunctionMode):
+    """Makes a layer build its table of relative position biases for this rank's queries only."""
+
+    def __init__(self, queries: SpreadTensor) -> None:
+        super().__init__()
+        self.runner, self.placed = queries.runner, queries.placement
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs, length = kwargs or {}, self.placed.spread.length
+        if func is torch.arange and args == (length,):
+            placed = self.placed._replace(dim=0)
+            return self.runner.spread(self.runner.local(func(*args, **kwargs), placed).clone(), placed)
+        if func is torch.zeros and len(args) == 1 and isinstance(args[0], tuple) and args[0][2:-1] == (length,):
+            placed = self.placed._replace(dim=2)
+            return self.runner.spread(func(placed.local_shape(args[0], self.runner.mesh.sp_rank), **kwargs), placed)
+        return func(*args, **kwargs)
