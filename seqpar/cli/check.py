@@ -14,7 +14,10 @@ DEFAULT_NPROC = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a hub name, a folder, a config.json, a run's YAML file, or FILE.py:FUNCTION")
+    parser.add_argument(
+        "model",
+        help="a hub name, a folder, a config.json, a run's YAML file, a class of diffusers, or FILE.py:FUNCTION",
+    )
     parser.add_argument("--seq-len", type=positive, default=32, help="tokens per row (default: 32)")
     parser.add_argument(
         "--shrink",

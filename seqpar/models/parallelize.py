@@ -1,6 +1,8 @@
 """`seqpar.parallelize`, apart from its workings so that importing it does not import transformers."""
 
+import sys
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from typing import Any, TypeVar
 
 from torch import nn
@@ -24,15 +26,17 @@ def parallelize(
     plan: Mapping[str, str | Entry] | None = None,
     mesh: MeshLike | None = None,
 ) -> M:
-    """Make a Hugging Face model split each batch's tokens over the SP group. Returns the same model, changed in place.
+    """Make a model of transformers or diffusers split each batch's tokens over the SP group. Returns it, changed in place.
 
-    Every rank of a group passes the same whole batch. With `labels`, the result has the unsharded loss and no logits;
-    without, outputs come back whole. The forward takes three more keywords: `return_shards=True` for this rank's tokens
-    of the logits and hidden states, `return_log_probs=True` for the log-probability of each label, and
-    `return_logits=True` for whole logits beside the loss.
+    Every rank of a group passes the same whole batch. A model of diffusers returns what it always does.
+
+    For one of transformers: with `labels`, the result has the unsharded loss and no logits; without, outputs come back
+    whole. The forward takes three more keywords: `return_logits=True` for whole logits beside the loss; and, but for
+    encoder-decoders, `return_shards=True` for this rank's tokens of the logits and hidden states and
+    `return_log_probs=True` for the log-probability of each label.
 
     Args:
-        model: A transformers model, or PEFT around one.
+        model: A model of transformers or diffusers, or PEFT around one.
         save_memory: True runs the layers in tiles and recomputes them; `seqpar.memory.Settings` chooses each part.
         kernel, route: As for `attention`.
         plan: Styles, "gather" or "shard", for the modules whose names match. `explain` shows what is done unasked.
@@ -53,12 +57,17 @@ def parallelize(
 
 def _installer(model: object) -> Callable[..., None]:
     if diffusers_model_in(model) is not None:
-        from seqpar.models.diffusers.model import install
-    else:
-        from seqpar.models.transformers import encoder_decoder, model as one_stack
+        return import_module("seqpar.models.diffusers.model").install
+    return import_module(
+        f"seqpar.models.transformers.{'encoder_decoder' if spread_model_in(model) else 'model'}"
+    ).install
 
-        install = encoder_decoder.install if encoder_decoder.model_in(model) else one_stack.install  # type: ignore[assignment]
-    return install
+
+def spread_model_in(wrapper: object) -> Any:
+    """The model of diffusers, or the encoder-decoder, that `wrapper` is or holds; else None."""
+    if (model := diffusers_model_in(wrapper)) is not None or "transformers" not in sys.modules:
+        return model
+    return import_module("seqpar.models.transformers.encoder_decoder").model_in(wrapper)
 
 
 def diffusers_model_in(wrapper: object) -> Any:

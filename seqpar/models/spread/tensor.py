@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from seqpar._compat.torch import no_torch_function, version_of
+from seqpar._compat.torch import has_torch_function_on, no_torch_function, version_of
 from seqpar._compat.tracing import function_in_forward
 from seqpar._compat.transformers import belongs_to_an_engine
 from seqpar._runtime.opaque import opaque
@@ -55,7 +55,8 @@ class SpreadTensor(Tensor):
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return torch.Size(self.spec.shape)
+        # Saved-tensor hooks run while torch functions are off, and must see the shard that autograd saves.
+        return torch.Size(self.spec.shape) if has_torch_function_on() else self.size()
 
     @property
     def ndim(self) -> int:  # type: ignore[override]

@@ -11,16 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from seqpar._compat.torch import group_of_one
-from seqpar._runtime.changes import Unsaved
 from seqpar._runtime.randomness import seeded
 from seqpar.errors import SeqparError
 from seqpar.layout import Layout
 from seqpar.mesh import Mesh, MeshLike, as_default, resolve
 from seqpar.models.graph.auto import graph_model_of
 from seqpar.models.modules.wrap import is_wrapped, wrap
-from seqpar.models.parallelize import parallel_model_in, parallelize
-from seqpar.tools.check import rewritten
-from seqpar.tools.check.compare import Pair, Row, any_loss, compare, same_on_all_ranks
+from seqpar.models.parallelize import spread_model_in
+from seqpar.tools.check import rewritten, whole_inputs
+from seqpar.tools.check.compare import Pair, Row, any_loss, compare, same_on_all_ranks, split_twin
 
 
 @dataclass(frozen=True)
@@ -57,9 +56,9 @@ def check(
     dropout. They keep its training mode, and what `parallelize` or `wrap` was told.
 
     Args:
-        model: A Hugging Face model gets random tokens. Any other module is called on `example`: with `layout=` if it
-            takes that, else through `wrap`.
-        example: A whole input. For a Hugging Face model, it may be a batch of your own, by name.
+        model: A Hugging Face model gets random tokens, and one of diffusers random latents. Any other module is called
+            on `example`: with `layout=` if it takes that, else through `wrap`.
+        example: A whole input. For a model of transformers or diffusers, it may be a batch of your own, by name.
         seq_dims: With it, or for a model that `auto_parallelize` returned, that path is checked, at an even and an odd
             length. `example` is then the first argument of forward, or all of them by name.
         dim: Of the tokens, in `example` and in the output.
@@ -90,7 +89,9 @@ def check(
     with seeded(mesh.device, 0):
         try:
             pairs = list(
-                _module_pairs(whole, example, dim % example.ndim, mesh)
+                whole_inputs.pairs(whole, example, length, mesh)
+                if not isinstance(example, Tensor) and spread_model_in(whole) is not None
+                else _module_pairs(whole, example, dim % example.ndim, mesh)
                 if isinstance(example, Tensor)
                 else _text_pairs(whole, length, mesh)
                 if example is None
@@ -114,16 +115,6 @@ def _layouts(rows: int, length: int, mesh: Mesh) -> dict[str, Layout]:
     }
 
 
-def _split_twin(whole: Any, mesh: Mesh) -> Any:
-    """It has the user's kernel, route, plan and `save_memory`, if `whole` had; and `whole` becomes the stock model."""
-    split = copy.deepcopy(whole)
-    if (parallel := parallel_model_in(split)) is None:
-        return parallelize(split, mesh=mesh)
-    parallel.mesh = Unsaved(mesh)
-    parallel_model_in(whole).remove()
-    return split
-
-
 def _text_pairs(whole: Any, length: int, mesh: Mesh) -> Iterator[tuple[str, Pair, Layout]]:
     from seqpar.models.transformers.mixers import has_mixers
     from seqpar.models.transformers.samples import ordinary_tokens
@@ -131,7 +122,7 @@ def _text_pairs(whole: Any, length: int, mesh: Mesh) -> Iterator[tuple[str, Pair
     accepted = inspect.signature(whole.forward).parameters
     if "input_ids" not in accepted and not hasattr(whole, "get_base_model"):
         raise SeqparError(f"check makes up text, and {type(whole).__name__} takes no input_ids.")
-    split = _split_twin(whole, mesh)
+    split = split_twin(whole, mesh)
     for name, layout in _layouts(2, length, mesh).items():
         ids, real = ordinary_tokens(whole.config, (2, layout.seq_len)), layout.padding_mask
         batch: dict[str, Any] = {"input_ids": ids}
@@ -160,7 +151,7 @@ def _text_pairs(whole: Any, length: int, mesh: Mesh) -> Iterator[tuple[str, Pair
 
 
 def _given_pair(whole: Any, example: Mapping[str, Any], mesh: Mesh) -> tuple[str, Pair, Layout]:
-    split, batch = _split_twin(whole, mesh), dict(example)
+    split, batch = split_twin(whole, mesh), dict(example)
     if hasattr(whole.config.get_text_config(), "use_cache"):
         batch["use_cache"] = False
     mask = batch.get("attention_mask")

@@ -15,11 +15,13 @@ from torch import Tensor, nn
 
 from seqpar._compat.torch import pytree
 from seqpar._runtime.agreement import share
+from seqpar._runtime.changes import Unsaved
 from seqpar._runtime.randomness import seeded
 from seqpar.collectives.moves import total
 from seqpar.errors import SeqparError, SeqparWarning
 from seqpar.layout import Layout
 from seqpar.mesh import Mesh
+from seqpar.models.parallelize import parallel_model_in, parallelize
 
 T = TypeVar("T")
 _RATES = re.compile("drop|jitter|noise")
@@ -167,3 +169,13 @@ def same_on_all_ranks(model: nn.Module, example: T, mesh: Mesh) -> tuple[nn.Modu
             dist.broadcast(shared, group=mesh.sp_group, group_src=0)
             x.data = shared
     return whole, example
+
+
+def split_twin(whole: Any, mesh: Mesh) -> Any:
+    """It has the user's kernel, route, plan and `save_memory`, if `whole` had; and `whole` becomes the stock model."""
+    split = copy.deepcopy(whole)
+    if (parallel := parallel_model_in(split)) is None:
+        return parallelize(split, mesh=mesh)
+    parallel.mesh = Unsaved(mesh)
+    parallel_model_in(whole).remove()
+    return split

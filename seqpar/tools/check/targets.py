@@ -10,6 +10,7 @@ from torch import nn
 from transformers import AutoConfig
 
 from seqpar.errors import SeqparError
+from seqpar.tools.check import diffusers
 from seqpar.tools.check.shrink import shrink
 
 # Two copies with their gradients, in float32 on two ranks, then take about 13 GB.
@@ -28,6 +29,8 @@ def load_target(target: str, shrunken: bool | None) -> tuple[nn.Module, Any, str
         built = build()
         model, example = built if isinstance(built, tuple) else (built, None)
         return model, example, f"{type(model).__name__} from {target}"
+    if (found := diffusers.load_target(target, shrunken, MAX_PARAMETERS)) is not None:
+        return found
     try:
         config = AutoConfig.from_pretrained(target, trust_remote_code=False)
         with torch.device("meta"):
@@ -62,6 +65,8 @@ def _has_weights(folder: Path) -> bool:
 def _model_class(config: Any) -> Any:
     named = getattr(transformers, (config.architectures or [""])[0], None)
     mappings = (
+        transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
+        transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
         transformers.MODEL_FOR_MASKED_LM_MAPPING,
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
         transformers.MODEL_MAPPING,
