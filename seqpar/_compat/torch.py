@@ -21,6 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+has_storage: Any = torch._C._has_storage
 has_torch_function_on: Any = torch._C._is_torch_function_enabled
 # A module calls this attribute, if it is set, in place of its hooks and its forward.
 CALL_OVERRIDE = "_compiled_call_impl"

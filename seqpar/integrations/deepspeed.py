@@ -1,5 +1,6 @@
 """DeepSpeed's `DistributedAttention`, on seqpar's exchange. DeepSpeed itself is not needed."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,21 +43,35 @@ class DistributedAttention(nn.Module):
                 "dim 0 or 1. For [B, N, S, H], use seqpar.UlyssesAttention."
             )
         self.local_attn, self.spg = local_attention, sequence_process_group
+        self.scatter_idx, self.gather_idx = scatter_idx, gather_idx
+        self.sp_stream, self.num_kv_heads, self.validate_shards = sp_stream, num_kv_heads, validate_shards
 
     def forward(
         self,
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        batch_dim_idx: int,
+        batch_dim_idx: int | Tensor | None,
         rotary_pos_emb: Sequence[Tensor] | None = None,
         *args: Any,
         layout: Layout | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        """[B, S_local, N, H] if `batch_dim_idx` is 0, else [S_local, B, N, H]. `layout` saves a host exchange."""
+        """[B, S_local, N, H] if `batch_dim_idx` is 0, and [S_local, B, N, H] if it is 1. `layout` saves a host exchange.
+
+        With None, the tokens are in the dim `gather_idx`. So they are where an attention mask stands in the place of
+        `batch_dim_idx`, as in DeepSpeed's tutorial; that and all after it go to the local attention.
+        """
+        if isinstance(batch_dim_idx, Tensor) or (batch_dim_idx is None and self._needs_a_mask(args, kwargs)):
+            if rotary_pos_emb is None and args:
+                args = None, *args
+            args = batch_dim_idx, *[rotary_pos_emb] * (rotary_pos_emb is not None), *args
+            batch_dim_idx = rotary_pos_emb = None
+        batch_dim_idx = 1 - self.gather_idx if batch_dim_idx is None else batch_dim_idx
         if batch_dim_idx not in (0, 1):
-            raise SeqparError(f"batch_dim_idx={batch_dim_idx!r} must be 0 for [B, S, N, H] or 1 for [S, B, N, H].")
+            raise SeqparError(
+                f"batch_dim_idx={batch_dim_idx!r} must be 0 for [B, S, N, H], 1 for [S, B, N, H], or None."
+            )
 
         def local(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             if rotary_pos_emb is not None:
@@ -65,8 +80,25 @@ class DistributedAttention(nn.Module):
             # Kernels that were written for DeepSpeed may count on its contiguous tensors.
             return self.local_attn(q.contiguous(), k.contiguous(), v.contiguous(), *args, **kwargs)
 
+        if any(isinstance(x, Tensor) and x.ndim == 3 for x in (query, key, value)):
+            raise SeqparError(
+                f"A tensor of shape {list(query.shape)} is ambiguous: it may be [S, B, N * H] or [S, N, H], and "
+                "DistributedAttention cannot tell where a head ends. Pass four dims, with the heads in dim 2."
+            )
         layer = UlyssesAttention(local, "SBNH" if batch_dim_idx else "BSNH", mesh=self.spg)
         return layer(query, key, value, layout).contiguous()
+
+    def _needs_a_mask(self, args: tuple, kwargs: dict[str, Any]) -> bool:
+        """Whether the local attention lacks an argument, unless the None is one."""
+        try:
+            signature = inspect.signature(getattr(self.local_attn, "forward", self.local_attn))
+        except ValueError:  # a builtin, such as SDPA
+            return False
+        try:
+            signature.bind(None, None, None, *args, **kwargs)
+        except TypeError:
+            return True
+        return False
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

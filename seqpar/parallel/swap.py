@@ -11,6 +11,11 @@ from seqpar.mesh import Mesh, MeshLike
 from seqpar.parallel.inputs import check_4d, mesh_for
 from seqpar.partition.spans import spans, split_evenly
 
+_AMBIGUOUS = (
+    "{dims} is ambiguous for a tensor {shape}: with a layout it means [B, N, S, H], but the layout's tokens are in dim "
+    "1, as in [B, S, N, H]. Transpose dims 1 and 2 and swap the indices, or leave layout out."
+)
+
 
 def all_to_all(
     x: Tensor,
@@ -24,12 +29,14 @@ def all_to_all(
 ) -> Tensor:
     """(1, 2) turns [B, N, S_local, H] into [B, N_local, S, H], and (2, 1) turns it back. Backward swaps the two.
 
-    The ranks tell each other their sizes on the host at every call, unless `layout` and, for (2, 1), `heads` are given.
+    For DeepSpeed's order, (2, 0) turns [S_local, B, N, H] into [S, B, N_local, H], and (0, 2) turns it back.
+
+    The ranks tell each other their sizes on the host at every call, unless `layout` and, on the way back, `heads` are given.
     In compiled code, sizes that are not given must be equal on all ranks.
 
     Args:
         layout: How the tokens are split. By default evenly, as heads are, with the first ranks taking the remainder.
-        heads: N, for (2, 1).
+        heads: N, for the way back.
         name: A label for the call in profiles.
 
     Example:
@@ -38,6 +45,10 @@ def all_to_all(
         >>> seqpar.all_to_all(q, 1, 2, layout=layout).shape[2]
         100
     """
+    if (scatter_idx, gather_idx) in ((2, 0), (0, 2)) and isinstance(x, Tensor) and x.ndim == 4:
+        dims = (HEADS, TOKENS) if scatter_idx else (TOKENS, HEADS)
+        swapped = all_to_all(x.permute(1, 2, 0, 3), *dims, name, layout=layout, heads=heads, mesh=mesh)
+        return swapped.permute(2, 0, 1, 3).contiguous()
     mesh = mesh_for(mesh, layout)
     ranks = mesh.sp_size
 
@@ -72,7 +83,7 @@ def _describe(
     if (scatter_idx, gather_idx) not in ((HEADS, TOKENS), (TOKENS, HEADS)):
         raise SeqparError(
             f"scatter_idx={scatter_idx!r} and gather_idx={gather_idx!r} are not the heads and tokens of [B, N, S, H]. "
-            "Use (1, 2) to gather the sequence and (2, 1) to split it again."
+            "Use (1, 2) to gather the sequence and (2, 1) to split it again; for [S, B, N, H], (2, 0) and (0, 2)."
         )
     if mesh.ring_size > 1:
         raise SeqparError(
@@ -80,6 +91,9 @@ def _describe(
             "seqpar.attention."
         )
     if layout is not None:
+        tokens = layout.local_len if scatter_idx == TOKENS else layout.seq_len  # in dim 1 of [B, S, N, H]
+        if x.shape[1] == tokens and x.shape[2] != (layout.seq_len if scatter_idx == TOKENS else layout.local_len):
+            raise SeqparError(_AMBIGUOUS.format(dims=(scatter_idx, gather_idx), shape=list(x.shape)))
         check_layout("layout", layout, mesh, x.shape[0], x.shape[2] if scatter_idx == HEADS else None)
         if scatter_idx == TOKENS and x.shape[2] != layout.seq_len:
             raise SeqparError(f"x has {x.shape[2]} tokens, but (2, 1) splits the layout's whole {layout.seq_len}.")

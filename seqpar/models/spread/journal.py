@@ -4,10 +4,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from seqpar._compat.torch import has_storage
 from seqpar.models.arguments import tensors_in
 from seqpar.models.functions import users_line
 from seqpar.models.plan import Entry, Style
@@ -29,8 +29,8 @@ class Journal(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if self.counts and isinstance(result, Tensor) and result.layout == torch.strided:
-            given = [x.untyped_storage() for x in tensors_in(args) if x.layout == torch.strided]
+        if self.counts and isinstance(result, Tensor) and has_storage(result):
+            given = [x.untyped_storage() for x in tensors_in(args) if has_storage(x)]
             size = result.shape.numel() * result.dtype.itemsize * all(x is not result.untyped_storage() for x in given)
             self._split += size * hasattr(result, "placement")
             self._whole += size * (not hasattr(result, "placement"))

@@ -180,7 +180,9 @@ class Runner:
         return result
 
     def _run(self, program: Program, given: list[Tensor]) -> Any:
-        values = dict(enumerate(given))
+        # A checkpoint keeps a saved tensor that needs no gradient as it is, so such a one must never be spread.
+        saves = torch.is_grad_enabled()
+        values = {number: shard_of(x) if saves and not x.requires_grad else x for number, x in enumerate(given)}
 
         def value(x: Any) -> Any:
             if type(x) is Operand:
@@ -205,8 +207,10 @@ class Runner:
                 return type(x)([result(each) for each in x]) if isinstance(x, list | tuple) else x
             if x.number < len(given):
                 return given[x.number]
-            spec, placement = program.tensors[x.number]
-            return values[x.number] if placement is None else self.spread(values[x.number], placement, spec)
+            (spec, placement), y = program.tensors[x.number], values[x.number]
+            if placement is None:
+                return y
+            return self.spread(y.as_subclass(Tensor) if saves and not y.requires_grad else y, placement, spec)
 
         return result(program.result)
 

@@ -152,7 +152,7 @@ def _silence(model: nn.Module) -> None:
             vars(module)["p"] = 0.0
         for owner in (module, getattr(module, "config", None)):
             for name, value in list(getattr(owner, "__dict__", {}).items()):
-                if isinstance(value, float) and _RATES.search(name):
+                if isinstance(value, float) and value <= 1 and _RATES.search(name):
                     vars(owner)[name] = 0.0
 
 

@@ -70,7 +70,7 @@ QwenImageTransformer2DModel:
     encoder_hidden_states: normal 2 t joint_attention_dim, img_shapes: [[[1, h, w]], [[1, h, w]]]}
 NucleusMoEImageTransformer2DModel:
   config: {<<: *qwen, moe_enabled: false, capacity_factors: [8.0, 8.0]}
-  inputs: {<<: *qwen_inputs, img_shapes: [[1, h, w]]}
+  inputs: {<<: *qwen_inputs, img_shapes: [[[1, h, w]]]}
 
 HunyuanVideoTransformer3DModel:
   config: &hunyuan {<<: *base, num_layers: 1, num_single_layers: 2, num_refiner_layers: 1, text_embed_dim: 16,
