@@ -26,13 +26,15 @@ SPLIT = 0.75
 
 PAGE = """# The transformers of diffusers
 
-`dev/sweep_diffusers.py` builds each transformer class of diffusers {version}, tiny and with random weights. It compares the
-output and every gradient on 2 CPU ranks with those on one: by Ulysses, by a ring, and with the blocks recomputed.
-Inputs have token counts that 2 does not divide, and padded text where the class takes a mask.
+`dev/sweep_diffusers.py` builds each transformer class of diffusers {version}, tiny and with random weights. It compares
+the output and every gradient on 2 CPU ranks with those on one: by Ulysses, by a ring, and with the blocks recomputed.
+Inputs have padded text where the class takes a mask, and mostly an odd number of tokens.
 
 "Keeps" is a rank's share of the activations that one device saves for backward, with about 1,000 tokens or more.
-**Exact** means exact and split: the share is at most {split:.0%}. **Gathered** is exact too, but so much runs on all tokens
-that little is saved. {counts}.
+**Exact** means exact and split: the share is at most {split:.0%}. **Gathered** is exact too, but so much runs on all
+tokens that little is saved.
+
+{counts}.
 
 | Class | Result | Keeps | Gathered inside the blocks, or the reason |
 |---|---|---|---|
@@ -60,11 +62,17 @@ def judge(name: str) -> tuple[str, str, str]:
         return "not tried", "", "the sweep has no inputs for it"
     torch.manual_seed(0)
     stock, mesh = tiny_model(name).eval(), seqpar.get_mesh()
+    try:
+        stock(**inputs_for(stock))
+    except NotImplementedError:  # torch's flex attention has no backward pass on the CPU
+        stock.requires_grad_(False)
     for memory, ring in ((False, 1), (False, 2), (True, 1)):
         model = seqpar.parallelize(copy.deepcopy(stock), memory, mesh=mesh.arranged(ring))
         (row,) = seqpar.check(model, mesh=mesh.arranged(ring)).rows
         if row.verdict != "exact":
             return "WRONG" if row.verdict == "differs" else "refused", "", brief(row.detail)
+    if not any(each.requires_grad for each in stock.parameters()):
+        return "exact in forward", "", "the stock model has no backward pass on the CPU"
     model = seqpar.parallelize(copy.deepcopy(stock))
     is_video = re.search(r"\bf\b", str(table()[name]["inputs"]))
     inputs = inputs_for(stock, **({"h": 13, "w": 17} if is_video else {"h": 31, "w": 35}))

@@ -57,7 +57,7 @@ class DistributedAttention(nn.Module):
         layout: Layout | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        """[B, S_local, N, H] if `batch_dim_idx` is 0, and [S_local, B, N, H] if it is 1. `layout` saves a host exchange.
+        """[B, S_local, N, H] if `batch_dim_idx` is 0, and [S_local, B, N, H] if 1. `layout` saves a host exchange.
 
         With None, the tokens are in the dim `gather_idx`. So they are where an attention mask stands in the place of
         `batch_dim_idx`, as in DeepSpeed's tutorial; that and all after it go to the local attention.

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from einops import rearrange
 from torch import Tensor
-from torch.nn.attention.flex_attention import AuxRequest, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest
 
+from seqpar._compat.flex import flex_attention
 from seqpar._compat.torch import with_recompile_limit
 from seqpar.kernels import varlen
 from seqpar.kernels.blocks import Blocks, blocks_for

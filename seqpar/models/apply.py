@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
@@ -17,7 +18,7 @@ from seqpar._runtime.changes import Changes
 from seqpar._runtime.randomness import draw_seed, seeded
 from seqpar.errors import SeqparError
 from seqpar.layout import Layout
-from seqpar.models.arguments import Shards, likely_shards, tensors_in, with_tensors
+from seqpar.models.arguments import Shard, Shards, likely_shards, tensors_in, with_tensors
 from seqpar.models.functions import signature_of, users_line
 from seqpar.models.verify import Verdict
 
@@ -124,6 +125,11 @@ class _OwnTokens(TorchFunctionMode):
             return self.layout.positions.to(func(0, **kwargs))
         if func not in self.found.token_draws:
             return func(*args, **kwargs)
+        for shard in self.found.shared_dropout if func is F.dropout else ():
+            x, named = args[0], kwargs | {"inplace": False}  # torch passes these by name
+            if x.ndim > shard.dim and x.shape[shard.dim] == self.layout.local_len + shard.margin:
+                dropped = self._dropped_apart(x, shard, partial(func, **named))
+                return x.copy_(dropped) if kwargs["inplace"] else dropped
         signature = signature_of(func, args, kwargs)
         if self.paused:
             self.whole_draws.add(signature)
@@ -131,3 +137,10 @@ class _OwnTokens(TorchFunctionMode):
             return func(*args, **kwargs)
         with seeded(self.layout.mesh.device, draw_seed(), self.layout.mesh.sp_rank):
             return func(*args, **kwargs)
+
+    def _dropped_apart(self, x: Tensor, shard: Shard, drop: Callable[[Tensor], Tensor]) -> Tensor:
+        """Shared tokens lose the same units on every rank."""
+        first, own, last = x.split([shard.margins[0], self.layout.local_len, shard.margins[1]], shard.dim)
+        with seeded(self.layout.mesh.device, draw_seed(), self.layout.mesh.sp_rank):
+            own = drop(own)
+        return torch.cat([drop(first), own, drop(last)], shard.dim)

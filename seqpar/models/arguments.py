@@ -28,9 +28,18 @@ class Shard(NamedTuple):
     outer: int = 1
     inner: int = 1
     sequence: int = 0
+    # In a wrapped module: how many tokens stand before and after the rank's own. Every rank holds the same ones, unless
+    # they are the neighbours of a halo.
+    margins: tuple[int, int] = (0, 0)
+    is_halo: bool = False
+
+    @property
+    def margin(self) -> int:
+        return sum(self.margins)
 
     def shape_at(self, shape: Sequence[int], lengths: Sequence[int]) -> tuple[int, ...]:
-        return *shape[: self.dim], self.outer * lengths[self.sequence] * self.inner, *shape[self.dim + 1 :]
+        tokens = lengths[self.sequence] + self.margin
+        return *shape[: self.dim], self.outer * tokens * self.inner, *shape[self.dim + 1 :]
 
     def cut(self, whole: Tensor, layout: Layout) -> Tensor:
         """This rank's tokens. In backward, every rank gets the gradient of `whole` that one device has."""

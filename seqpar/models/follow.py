@@ -9,9 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import torch.nn.functional as F
+
 from seqpar._compat.tracing import schema
 from seqpar.models.arguments import PLAIN, Shard, Shards, leaves
 from seqpar.models.functions import NoResult
+from seqpar.models.margins import with_margins
 from seqpar.models.rules import RESHAPES, Operation, name_of, reshaped, rule_for
 from seqpar.models.trace import Seen, Step, Trace
 
@@ -51,6 +54,13 @@ class Findings:
     positions: set[str] = field(default_factory=set)  # the lines at which it numbers its tokens
     changed_inputs: set[int] = field(default_factory=set)
     masks_attention: bool = False  # attention gets a tensor besides q, k, v and weights
+    # Only in a wrapped module:
+    has_margins: bool = False
+    has_bare_halo: bool = False  # one with no apply=
+    calls_flex: bool = False
+    shared: set[tuple[int, int]] = field(default_factory=set)  # the margins of attention's keys
+    shared_dropout: set[Shard] = field(default_factory=set)
+    whole_keys: set[int] = field(default_factory=set)  # the lengths of keys that hold no tokens of a rank's own
 
 
 def follow(long: Trace, short: Trace, lengths: Sequence[tuple[int, int]], keeps_shards: bool) -> Findings | Fault:
@@ -108,6 +118,8 @@ class _Follower:
             made = [None]
         elif self._numbers_tokens(step, twin):
             made = [Shard(0)]
+        elif not self.gives_positions and (changed := with_margins(step, twin, given)) is not None:
+            made = changed
         else:
             self._same_arguments(step, twin, given)
             made = self._operator(step, twin, given, dims)
@@ -115,6 +127,7 @@ class _Follower:
             if found != ([] if shard is None else [shard.dim]):
                 raise Faulty("mixes", f"{_name(step)} mixes tokens")
             if shard is not None:
+                self.found.has_margins |= shard.margin > 0
                 self.shards[x.number] = self._latest[x.shape[shard.dim], other.shape[shard.dim]] = shard
 
     def _numbers_tokens(self, step: Step, twin: Step) -> bool:
@@ -138,6 +151,8 @@ class _Follower:
         if not dims:
             return None
         sizes = x.shape[dims[0]], twin.shape[dims[0]]
+        if len(dims) == 1 and sizes in self._latest and self._latest[sizes].margin:
+            return self._latest[sizes]._replace(dim=dims[0])
         for sequence, (long, short) in enumerate(self.lengths):
             if len(dims) == 1 and sizes[0] % long == 0 and sizes[0] // long * short == sizes[1]:
                 return self._latest.get(sizes, Shard(0, sizes[0] // long, 1, sequence))._replace(dim=dims[0])
@@ -170,6 +185,7 @@ class _Follower:
             if any(dims) and step.kwargs.get("generator") is not None:
                 raise Faulty("unknown", "it draws numbers for its tokens from a generator of its own")
             self.found.token_draws.add(step.note[0]) if any(dims) else self.found.sample_draws.add(step.note)
+            self._note_shared_draw(step, twin)
         is_gradient = self._check_gradient(step, name, any(dims))
         if name in _FILLS and (not step.operands or name_of(step.op).startswith("new_")):
             return self._guesses(step, twin)
@@ -190,15 +206,23 @@ class _Follower:
         # A norm's statistics may lack the dim, or be empty.
         return [shard if index == 0 or found else None for index, found in enumerate(dims)]
 
+    def _note_shared_draw(self, step: Step, twin: Step) -> None:
+        shard = self._guesses(step, twin)[0] if self.found.has_margins else None
+        if shard and shard.margin:
+            if shard.is_halo or shard[1:3] != (1, 1) or step.note[0] is not F.dropout:
+                raise Faulty("mixes", "it draws random numbers for tokens that several ranks hold")
+            self.found.shared_dropout.add(shard)
+
     def _through(self, step: Step, given: list[Shard | None]) -> Shard:
         index, shard = next((index, shard) for index, shard in enumerate(given) if shard)
         shapes, shape = [x.shape for x in step.operands], step.results[0].shape
         mixes = Faulty("mixes", f"{_name(step)} mixes tokens")
         if name_of(step.op) in RESHAPES:
-            found = reshaped(shapes[0], shape, shard.dim, shard.outer, self.lengths[shard.sequence][0], ratio)
+            tokens = self.lengths[shard.sequence][0] + shard.margin
+            found = reshaped(shapes[0], shape, shard.dim, shard.outer, tokens, ratio)
             if found is None:
                 raise mixes
-            return Shard(*found, shard.sequence)
+            return Shard(*found, *shard[3:])
         if name_of(step.op) == "slice" and _is_whole_slice(step):
             return shard
         if name_of(step.op) == "repeat":
@@ -240,6 +264,8 @@ class _Follower:
                 self._inputs = {x.number: place for place, x in enumerate(step.results)}
                 return step.note
             case "output":
+                if any(x and x.is_halo for x in given):
+                    raise Faulty("mixes", "it returns a halo's neighbours with its tokens")
                 self.found.outputs = tuple(given)
                 return []
             case "constant":
@@ -250,11 +276,14 @@ class _Follower:
                 self._gradients.update(x.number for x in step.results)
             case "attention":
                 return [self._attention(step, given)]
+            case "exchange" | "join" | "gather" if any(x and x.margin for x in given):
+                raise Faulty("mixes", f"it passes {_name(step)} more tokens than this rank's own")
             case "exchange":
-                count = len(step.args[0])
-                if any(x is None or x[:3] != (step.note, 1, 1) for x in given[:count]) or any(given[count:]):
+                count, (dim, margin) = len(step.args[0]), step.note
+                if any(x is None or x[:3] != (dim, 1, 1) for x in given[:count]) or any(given[count:]):
                     raise Faulty("dims", "its convolution or recurrence runs along another dim than the tokens")
-                return given[:1]
+                self.found.has_bare_halo |= margin > 0
+                return [given[0] and given[0]._replace(margins=(margin, 0), is_halo=margin > 0)]
             case "join":
                 if given[0] is None or given[0][:3] != (step.note, 1, 1):
                     raise Faulty("dims", "it gathers along another dim than the tokens")
@@ -269,7 +298,7 @@ class _Follower:
         q, k, v, *rest = given
         by_key, options = step.args[3:]
         if by_key is not None and rest[0] is not None and rest[0].dim == len(by_key.shape) - 1:
-            rest = rest[1:]
+            rest = rest[1:] if not rest[0].margin or (k and rest[0][4:] == k[4:]) else rest
         if (
             any(x is not None and x[:3] != (step.note, 1, 1) for x in (q, k, v))
             or k != v
@@ -279,6 +308,18 @@ class _Follower:
         if any(rest):
             raise Faulty("mixes", "it makes its attention mask from its own tokens, not for the whole sequence")
         self.found.masks_attention |= any(x.number >= 0 or len(x.shape) > 1 for x in step.operands[3:])
+        caller = options.get("caller") if isinstance(options, dict) else None
+        self.found.calls_flex |= caller == "flex"
+        if caller == "torch" and k is None and not (options["causal"] or options["attn_mask"] is not None):
+            if q and q.margin and options["dropout_p"]:
+                raise Faulty("mixes", "it draws random numbers for tokens that several ranks hold")
+            self.found.whole_keys.add(step.operands[1].shape[2])
+        elif any(x and x.margin for x in (q, k)):
+            if caller != "torch" or not (q and k) or k.is_halo or q.sequence or (q.margin and q != k):
+                raise Faulty(
+                    "mixes", "its attention gets other tokens than this rank's own, in a form that has no rule"
+                )
+            self.found.shared.add(k.margins)
         return q
 
     def _gathered(self, step: Step, twin: Step, given: list[Shard | None]) -> None:
@@ -287,6 +328,8 @@ class _Follower:
         if changed or not is_simple or any(x.number in self.shards for x in (*smuggled, *others)):
             raise Faulty("unknown", f"{path or 'it'} has more to do with its caller than to take and return tensors")
         boundary = tuple(given), tuple(self._guesses(step, twin))
+        if any(x and x.margin for x in boundary[1]):
+            raise Faulty("mixes", f"{path or 'it'} returns more tokens than this rank's own")
         if self.found.boundaries.setdefault(path, boundary) != boundary:
             raise Faulty("unknown", f"{path} is called with tokens in different dims")
 
@@ -354,7 +397,12 @@ def _common(a: str, b: str) -> str:
 def _name(step: Step) -> str:
     if step.op in ("gather", "shard", "skip"):
         return step.note[0]
-    return {"constant": "torch.tensor", "output": "its caller"}.get(step.op) or name_of(step.op)
+    return {
+        "constant": "torch.tensor",
+        "output": "its caller",
+        "exchange": "halo or scan",
+        "join": "Layout.gather",
+    }.get(step.op) or name_of(step.op)
 
 
 def _at(reason: str, step: Step) -> str:

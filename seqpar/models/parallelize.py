@@ -26,7 +26,7 @@ def parallelize(
     plan: Mapping[str, str | Entry] | None = None,
     mesh: MeshLike | None = None,
 ) -> M:
-    """Make a model of transformers or diffusers split each batch's tokens over the SP group. Returns it, changed in place.
+    """Make a model of transformers or diffusers split its tokens over the SP group. Returns it, changed in place.
 
     Every rank of a group passes the same whole batch. A model of diffusers returns what it always does.
 

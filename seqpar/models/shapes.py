@@ -114,7 +114,7 @@ def _on_meta(op: Any, named: tuple, arguments: tuple, first: int, floats: torch.
 
     kwargs, args = {name: thawed(value) for name, value in named}, thawed(arguments)
     device = kwargs.get("device") or next((spec.device for spec in specs if spec.device != _CPU), _CPU)
-    if "device" in kwargs or not specs:
+    if "device" in kwargs or (not specs and any(each.name == "device" for each in schema(op).arguments)):
         kwargs |= {"device": "meta"} | ({"pin_memory": False} if "pin_memory" in kwargs else {})
 
     def frozen(result: Any) -> Any:

@@ -307,13 +307,14 @@ class Tracer(private.TorchDispatchMode):
         like: Tensor,
         width: int | None = None,
         dtype: torch.dtype | None = None,
+        margin: int = 0,
     ) -> Tensor:
         """Work across the tokens in `dim` of `tensors`. Its result is `like` one of them, or has another last dim."""
         self.trace.mixes.add((self.path, what))
         spec = Spec.of(like)
         spec = spec.resized((*spec.shape[:-1], width or spec.shape[-1]))._replace(dtype=dtype or spec.dtype)
         out = self.fresh(spec, *tensors, *tensors_in(others)) if spec.dtype.is_floating_point else ShapeOnly(spec)
-        return self.note("exchange", (list(tensors), others), out, dim)
+        return self.note("exchange", (list(tensors), others), out, (dim, margin))
 
     def seqpar_scan(
         self, fn: Any, *tensors: Tensor, layout: Any, weights: Any = (), values: Any = None, **_: Any
@@ -329,7 +330,9 @@ class Tracer(private.TorchDispatchMode):
         if layout is not None:
             self._refuse_when_gathered()
             if apply is None:
-                raise Communicates("it calls halo with no apply=, and the neighbours cannot be told from its tokens")
+                wide = Shard(dim % x.ndim).shape_at(spec.shape, [spec.shape[dim] + before + after])
+                like_x = ShapeOnly(spec.resized(wide))
+                return self.exchange("a convolution", [x], dim % x.ndim, (), like_x, margin=before + after)
             with private.no_modes():
                 like = Spec.of(
                     apply(ShapeOnly(spec.resized(Shard(dim % x.ndim).shape_at(spec.shape, [before + after + 2]))))

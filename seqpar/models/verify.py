@@ -48,7 +48,7 @@ class Verdict:
     @property
     def shares_draws(self) -> bool:
         """Whether it draws numbers that must be alike on all ranks."""
-        return bool(self.found.sample_draws or self.whole.draws_when_gathered)
+        return bool(self.found.sample_draws or self.found.shared_dropout or self.whole.draws_when_gathered)
 
     @property
     def changes_inside(self) -> bool:
@@ -86,7 +86,9 @@ class Verifier:
             short = min(verdict.lengths, key=lambda each: (min(each) < 2, each))
             huge = tuple(HUGE * (1 + place) for place in range(len(short)))
             found, long = self._examine(huge, short, verdict.gathered)
-            verdict.holds_at_any_length = found == verdict.found and not long.looked_at_length
+            verdict.holds_at_any_length = found == verdict.found and not (
+                long.looked_at_length or verdict.found.has_margins
+            )
         return verdict.lengths.issuperset(lengths) or bool(verdict.holds_at_any_length)
 
     def _attempt(self, whole: Lengths, shards: Collection[Lengths], gathered: dict[str, Fault]) -> Verdict:
@@ -151,7 +153,16 @@ def _merged(results: list[tuple[Findings, Trace]]) -> tuple[Findings | Fault, Tr
         found.token_draws |= other.token_draws
         found.sample_draws |= other.sample_draws
         found.changed_inputs |= other.changed_inputs
-        found.masks_attention |= other.masks_attention
+        for name in (
+            "masks_attention",
+            "has_margins",
+            "has_bare_halo",
+            "calls_flex",
+            "shared",
+            "shared_dropout",
+            "whole_keys",
+        ):
+            setattr(found, name, getattr(found, name) | getattr(other, name))
         traced.attends |= each.attends
         traced.bytes_made = each.bytes_made | traced.bytes_made
         traced.looked_at_length |= each.looked_at_length

@@ -19,8 +19,8 @@ from seqpar.models.spread.model import SpreadModel
 from seqpar.models.spread.tensor import HANDLERS, Runner, spread_in
 from seqpar.parallel.options import Options
 
-# These call torch's SDPA, which spread tensors take over by themselves.
-_TORCHS = "native", "_native_cudnn", "_native_efficient", "_native_flash", "_native_math"
+# These call torch's SDPA or flex_attention, which spread tensors take over by themselves.
+_TORCHS = "native", "_native_cudnn", "_native_efficient", "_native_flash", "_native_math", "flex"
 
 
 def install(wrapper: nn.Module, mesh: Mesh, how: Options, memory: Settings, plan: object) -> None:
@@ -80,7 +80,7 @@ def _attend(runner: Runner, backend: Callable[..., Any], **arguments: Any) -> An
         q, k, v = (arguments[name].transpose(1, 2) for name in ("query", "key", "value"))
         out = attend(runner, q, k, v, mask[:, None, None] if by_key else mask, function=function, **plain)  # type: ignore[index]
     if out is None:
-        return runner.on_whole(backend, (), arguments, "its attention back end gets a block mask or options of its own")
+        return runner.on_whole(backend, (), arguments, "its attention back end gets options of its own")
     return out.transpose(1, 2)
 
 

@@ -13,15 +13,16 @@ from seqpar.errors import SeqparError
 from seqpar.layout import Layout
 from seqpar.mesh import Mesh
 from seqpar.models.modules.intercept import Intercept
+from seqpar.models.modules.shared import Margins
 from seqpar.parallel.compiled import attention_body, dropout_by_rank, opaque_attention
 
 
 class CompiledIntercept(Intercept):
     """A graph holds its own recomputation, so this one keeps no track of autograd."""
 
-    def __init__(self, layout: Layout | None, kv_layout: Layout | None, mesh: Mesh, route: str = "auto") -> None:
+    def __init__(self, layout: Layout | None, kv_layout: Layout | None, mesh: Mesh, route: str, given: Margins) -> None:
         TorchFunctionMode.__init__(self)
-        self.layout, self.kv_layout, self.mesh, self.route = layout, kv_layout, mesh, route
+        self.layout, self.kv_layout, self.mesh, self.route, self.given = layout, kv_layout, mesh, route, given
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: dict | None = None
@@ -41,7 +42,13 @@ class CompiledIntercept(Intercept):
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor | None, same_tokens: bool | None, **options: Any
     ) -> Tensor:
-        where = {"layout": self.layout, "kv_layout": self.kv_layout, "mesh": self.mesh, "route": self.route}
+        where: dict[str, Any] = {
+            "layout": self.layout,
+            "kv_layout": self.kv_layout,
+            "mesh": self.mesh,
+            "route": self.route,
+        }
+        where |= {"before": self.given[0], "after": self.given[1]}
         return opaque_attention(
             "wrapped attention", q, k, v, key_bias=key_bias, same_tokens=same_tokens, **where, **options
         )[0]
@@ -51,6 +58,8 @@ class CompiledIntercept(Intercept):
 def _attend(
     mesh: Mesh,
     route: str,
+    before: int,
+    after: int,
     layout: Layout | None = None,
     kv_layout: Layout | None = None,
     key_bias: Tensor | None = None,
@@ -58,7 +67,7 @@ def _attend(
     attn_mask: Tensor | None = None,
     **arguments: Any,
 ) -> Tensor:
-    return Intercept(layout, kv_layout, mesh, route).attend(
+    return Intercept(layout, kv_layout, mesh, route, (before, after)).attend(
         key_bias=key_bias, same_tokens=same_tokens, attn_mask=attn_mask, **arguments
     )
 
@@ -80,13 +89,19 @@ def verify_when_run(wrapper: Any, args: tuple, kwargs: dict, mode: Intercept) ->
                 f"A compiled graph cannot hand the argument {name} to wrap's verifier. Call the module once "
                 "uncompiled first, or pass verify=False to seqpar.wrap."
             )
-    flat.update(layout=mode.layout, kv_layout=mode.kv_layout, mesh=mode.mesh)
+    flat.update(layout=mode.layout, kv_layout=mode.kv_layout, mesh=mode.mesh, before=mode.given[0], after=mode.given[1])
     opaque("wrap's verifier", [], torch.empty(0), differentiable=False, wrapper=wrapper, **flat)
 
 
 @body("wrap's verifier")
 def _verify(
-    wrapper: Any, mesh: Mesh, layout: Layout | None = None, kv_layout: Layout | None = None, **flat: Any
+    wrapper: Any,
+    mesh: Mesh,
+    before: int,
+    after: int,
+    layout: Layout | None = None,
+    kv_layout: Layout | None = None,
+    **flat: Any,
 ) -> list[Tensor]:
     given: dict[str, Any] = {}
     for key, value in flat.items():
@@ -94,5 +109,5 @@ def _verify(
         given[name] = (*given.get(name, ()), value) if part.isdigit() else None if part else value
     args = tuple(given.pop(name) for name in list(given) if name.isdigit())
     if wrapper() is not None:
-        wrapper().verify_compiled((args, given), Intercept(layout, kv_layout, mesh))
+        wrapper().verify_compiled((args, given), Intercept(layout, kv_layout, mesh, given=(before, after)))
     return []

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from seqpar._compat.torch import CAUSAL_MASK_TEST
@@ -10,10 +11,12 @@ from seqpar._compat.tracing import tensor_tables
 from seqpar._runtime.agreement import Summary, agree
 from seqpar._runtime.changes import Changes
 from seqpar.errors import SeqparError
-from seqpar.layout import Layout, agree_once
+from seqpar.layout import Layout, agree_once, is_consecutive
 from seqpar.models.arguments import Shard, Shards, dims_of_size, guesses, tensors_in, with_tensors
+from seqpar.models.flex import flex_with_a_hook
 from seqpar.models.follow import Fault
 from seqpar.models.modules.intercept import Intercept
+from seqpar.models.modules.shared import Margins
 from seqpar.models.planner import Planner
 from seqpar.models.trace import Subject, Tracer
 from seqpar.models.verify import Verdict
@@ -29,7 +32,17 @@ class _Traced(Intercept):
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor | None, same_tokens: bool | None, **options: Any
     ) -> Tensor:
-        return self.tracer.attend(q, k, v, options, by_key=key_bias)
+        return self.tracer.attend(q, k, v, options | {"caller": "torch"}, by_key=key_bias)
+
+    def flex(self, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Its functions are traced too, since they may hold a shard or its length."""
+        from seqpar.parallel.flex import FlexCall
+
+        call, at = FlexCall(*args, **kwargs), [q.new_zeros(1, dtype=torch.int64)] * 4
+        score = call.score_mod and call.score_mod(q.new_zeros(1), *at)
+        visible = call.block_mask and call.block_mask.mask_mod(*at)
+        out = self.tracer.attend(q, k, v, {"caller": "flex", "scale": call.scale, "mods": (score, visible)})
+        return call.packed(out, *[out[..., 0].to(torch.promote_types(out.dtype, torch.float32))] * 2)
 
 
 def examine(
@@ -52,9 +65,18 @@ def examine(
             raise SeqparError(
                 f"Parts of {type(module).__name__} are gathered, but one rank holds all tokens. Give others some."
             )
-        return Summary(
-            {"the gathered modules": str(sorted(verdict.gathered)), "draws for whole samples": verdict.shares_draws}
-        )
+        found, own, name = verdict.found, layouts[0], type(module).__name__
+        if verdict.gathered and found.shared:
+            raise SeqparError(f"{name} has both shared tokens and gathered parts. Wrap its other parts one by one.")
+        is_in_pieces = not is_consecutive(own) or any(len(row) > 1 for row in own.doc_lens or ())
+        if found.has_bare_halo and (is_in_pieces or not all(own.shard_lens)):
+            raise SeqparError(
+                f"{name} calls halo with no apply=, but with documents, a ring or an empty shard a rank's tokens are "
+                "not one piece. Pass the convolution or shift as apply=."
+            )
+        facts = {"the gathered modules": str(sorted(verdict.gathered)), "draws for whole samples": verdict.shares_draws}
+        whole_keys = sorted(found.whole_keys) if mode.layout else []
+        return Summary(facts | {"the tokens that every rank holds": str([sorted(found.shared), whole_keys])})
 
     agree_once(layouts[0], _WHAT, describe)
     planner.warn(
@@ -71,10 +93,16 @@ def _refusal(module: nn.Module, fault: Fault) -> SeqparError:
     what, fix = {
         "mixes": (
             "mixes or pools tokens outside SDPA and nn.MultiheadAttention",
-            "Run that part on layout.gather(x, dim)",
+            "Use seqpar.halo for a convolution or shift. Else run that part on layout.gather(x, dim)",
         ),
         "length": ("depends on the length of its shard", "Use layout.positions and layout.seq_len"),
-    }.get(fault.kind, ("cannot be shown to work on a shard", "Pass it this rank's tokens, cut by layout.shard"))
+    }.get(
+        fault.kind,
+        (
+            "cannot be shown to work on a shard",
+            "Pass it this rank's tokens, cut by layout.shard, with shared_tokens= for any others",
+        ),
+    )
     return SeqparError(
         f"{type(module).__name__} {what}: {f'in {fault.module}, ' * bool(fault.module)}{fault.reason}. {fix}, or have "
         f"it gathered with plan={{{fault.module!r}: 'gather'}}. If the module is right as it is, pass verify=False to "
@@ -125,7 +153,7 @@ class _Given:
         layouts = [mode.layout, mode.kv_layout][: len(mine)]
 
         def run(tracer: Tracer, xs: list[Tensor]) -> Any:
-            with Changes() as changes:
+            with Changes() as changes, flex_with_a_hook(Intercept.active):
                 changes.set(*CAUSAL_MASK_TEST, lambda mask, is_causal=None, size=None: is_causal is True)
                 for (table, name), x in zip(held, xs[len(self.tensors) :], strict=True):
                     changes.set(table, name, x)
@@ -140,20 +168,24 @@ class _Given:
             "",
             self.module,
             ((*self.given[0], *extra), self.given[1]),
-            _guesses(tensors, mine, list(map(sum, shard_lens))),
+            _guesses(tensors, mine, list(map(sum, shard_lens)), mode.given),
             lambda guess: Subject(self.module, run, tensors, guess, self.given, lambda tracer: _Traced(mode, tracer)),
             tuple(map(sum, shard_lens)),
             list(zip(*shard_lens, strict=True)),
         )
 
 
-def _guesses(tensors: Sequence[Tensor], mine: Sequence[int], whole: Sequence[int]) -> Iterator[Shards]:
+def _guesses(
+    tensors: Sequence[Tensor], mine: Sequence[int], whole: Sequence[int], margins: Margins
+) -> Iterator[Shards]:
     def options(x: Tensor) -> list[Shard | None]:
         found = [shard for sequence, size in enumerate(mine) for shard in dims_of_size(x.shape, size, sequence)]
+        if any(margins):
+            found[:0] = [each._replace(margins=margins) for each in dims_of_size(x.shape, mine[0] + sum(margins))]
         if x is tensors[0]:
             return [*found, None]
         # Other sizes may happen to equal a shard's: a mask's rows, or the batch.
-        is_whole = any(size in x.shape and size not in mine for size in whole)
+        is_whole = any(size + extra in x.shape and size not in mine for size in whole for extra in {0, sum(margins)})
         unlikely = [each for each in found if is_whole or (each.dim == 0 and tensors[0].shape[:2] == (len(x),) * 2)]
         return [*(each for each in found if each not in unlikely), None, *unlikely]
 

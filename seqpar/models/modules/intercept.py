@@ -1,8 +1,9 @@
 """Sending a module's calls of torch's attention functions to seqpar, in forward and in any recomputation."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,8 @@ from seqpar.layout import Layout
 from seqpar.mesh import Mesh
 from seqpar.models.apply import autograd_state, resume_in_backward
 from seqpar.models.arguments import tensors_in
+from seqpar.models.flex import flex_with_a_hook, is_flex
+from seqpar.models.modules.shared import Margins, attend_to_shared, attend_with_shared, parts_of
 from seqpar.models.withheld import Withheld
 from seqpar.parallel.attention import attention
 
@@ -29,16 +32,27 @@ class Intercept(TorchFunctionMode):
     """Active for one forward pass. It also turns off the fused inference path of nn.TransformerEncoderLayer."""
 
     whole: Layout | None = None  # of the queries, where a module inside is gathered
+    given: Margins = (0, 0)  # the shared tokens in the module's input
+    # From the verifier, of attention's keys: their shared tokens, and the lengths of those that are all shared.
+    shared: Collection[Margins] = ()
+    whole_keys: Collection[int] = ()
 
-    def __init__(self, layout: Layout | None, kv_layout: Layout | None, mesh: Mesh, route: str = "auto") -> None:
+    def __init__(
+        self, layout: Layout | None, kv_layout: Layout | None, mesh: Mesh, route: str = "auto", given: Margins = (0, 0)
+    ) -> None:
         super().__init__()
-        self.layout, self.kv_layout, self.mesh, self.route = layout, kv_layout, mesh, route
+        self.layout, self.kv_layout, self.mesh, self.route, self.given = layout, kv_layout, mesh, route, given
         self._first_node, self._autograd = next_node_number(), autograd_state()
         self.under_checkpoint = False
 
     @staticmethod
     def active() -> "Intercept | None":
         return next((mode for mode in reversed(function_modes()) if isinstance(mode, Intercept)), None)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with flex_with_a_hook(Intercept.active), self:
+            yield
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: dict | None = None
@@ -48,6 +62,8 @@ class Intercept(TorchFunctionMode):
             return self._sdpa(*args, **kwargs)
         if func is F.multi_head_attention_forward:
             return self._multi_head(**_MULTI_HEAD.bind(*args, **kwargs).arguments)
+        if is_flex(func):
+            return self.flex(*args, **kwargs)
         if func is could_nest:  # nn.TransformerEncoder asks before its fused path, with a mask of all tokens
             return False
         if func in (torch.autograd.backward, torch.autograd.grad):  # a reentrant checkpoint, which may hold others
@@ -56,7 +72,7 @@ class Intercept(TorchFunctionMode):
 
     def resume_in_backward(self, outputs: Any, first_node: int | None = None) -> None:
         first = self._first_node if first_node is None else first_node
-        resume_in_backward(tensors_in(outputs), first, lambda: self)
+        resume_in_backward(tensors_in(outputs), first, self.entered)
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor | None, same_tokens: bool | None, **options: Any
@@ -65,15 +81,51 @@ class Intercept(TorchFunctionMode):
         self.under_checkpoint |= autograd_state() != self._autograd
         if self.whole is not None and q.shape[2] == self.whole.seq_len > self.whole.local_len:
             return self._attend_gathered(self.whole, q, k, v, key_bias, same_tokens, **options)
-        kv_layout = self._layout_of_keys(k, same_tokens)
+        margins, layout = self._margins_of_keys(k), cast(Layout, self.layout)
+        if margins is None:
+            return attend_to_shared(q, k, v, layout, key_bias, **options)
+        kv_layout = None if any(margins) else self._layout_of_keys(k, same_tokens)
         if key_bias is not None:
-            keys, mask = kv_layout or self.layout, options["attn_mask"]
-            if keys is None:
-                key_bias = all_gather(key_bias, -1, mesh=self.mesh)
-            else:
-                key_bias = keys.gather(keys.shard(key_bias, -1) if key_bias.shape[-1] == keys.seq_len else key_bias, -1)
+            mask, key_bias = options["attn_mask"], self._for_all_keys(key_bias, kv_layout or self.layout, margins)
             options["attn_mask"] = key_bias if mask is None else _added(mask, key_bias)
+        if any(margins):
+            return attend_with_shared(q, k, v, layout, margins, self.route, **options)
         return attention(q, k, v, self.layout, kv_layout=kv_layout, mesh=self.mesh, route=self.route, **options)
+
+    def flex(self, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
+        from seqpar.parallel.flex import FlexCall, flex_split, hidden_by
+
+        self.under_checkpoint |= autograd_state() != self._autograd
+        if self.whole is not None and q.shape[2] == self.whole.seq_len > self.whole.local_len:
+            return FlexCall(*args, **kwargs).on(q, k, v, also=hidden_by(self.whole, self.whole, q.device))
+        return flex_split(q, k, v, FlexCall(*args, **kwargs), self.layout, self._layout_of_keys(k, None), self.mesh)
+
+    def _for_all_keys(self, key_bias: Tensor, keys: Layout | None, margins: Margins) -> Tensor:
+        if keys is None:
+            return all_gather(key_bias, -1, mesh=self.mesh)
+        first, own, last = parts_of(key_bias, -1, margins)
+        own = keys.gather(keys.shard(own, -1) if own.shape[-1] == keys.seq_len else own, -1)
+        return torch.cat([first, own, last], -1) if any(margins) else own
+
+    def _margins_of_keys(self, k: Tensor) -> Margins | None:
+        """The shared tokens around this rank's own, by the keys' length. None where all are shared."""
+        if self.layout is None or not (self.shared or self.whole_keys or any(self.given)):
+            return 0, 0
+        own, ranks = self.layout.shard_lens, range(self.mesh.sp_size)
+        kinds: set[tuple[Margins | None, tuple[int, ...]]] = {(None, (n,) * len(own)) for n in self.whole_keys}
+        kinds |= {(each, tuple(n + sum(each) for n in own)) for each in (*self.shared, self.given, (0, 0))}
+        kinds |= {((0, 0), self.kv_layout.shard_lens)} if self.kv_layout else set()
+        if all(len({lens[rank] for _, lens in kinds}) == len(kinds) for rank in ranks):
+            found = {kind for kind, lens in kinds if lens[self.mesh.sp_rank] == k.shape[2]}
+        else:
+            lengths = agree(self.mesh.sp_group, "a wrapped module's attention", lambda: Summary({}, [k.shape[2]]))
+            found = {kind for kind, lens in kinds if lens == tuple(length for (length,) in lengths)}
+        if len(found) > 1:
+            raise SeqparError(
+                f"Attention gets {k.shape[2]} keys of several kinds, which their length cannot tell apart. Call "
+                "seqpar.attention in this module instead, with joint= for the tokens that every rank holds."
+            )
+        return found.pop() if found else (0, 0)
 
     def _attend_gathered(self, own: Layout, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Tensor:
         """For a module that holds all tokens. The ranks still share the work of its attention."""

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from seqpar._compat.tracing import all_eager
 from seqpar._runtime.agreement import Summary, agree
 from seqpar._runtime.changes import Changes
 from seqpar._runtime.handles import handle_for
@@ -20,6 +21,7 @@ from seqpar.models.apply import run_on_shards
 from seqpar.models.modules.compiled import CompiledIntercept, verify_when_run
 from seqpar.models.modules.examine import examine
 from seqpar.models.modules.intercept import Intercept
+from seqpar.models.modules.shared import Margins, checked_margins
 from seqpar.models.plan import Entry, Plan, checked_overrides
 from seqpar.models.planner import Planner
 from seqpar.models.verify import Verdict
@@ -39,7 +41,9 @@ def wrap(
 ) -> M:
     """Make a module's SDPA and nn.MultiheadAttention calls span the SP group. Returns it, changed in place.
 
-    Call it on this rank's tokens: `module(x_local, layout=layout)`, with `kv_layout=` for cross attention.
+    Call it on this rank's tokens: `module(x_local, layout=layout)`, with `kv_layout=` for cross attention. If
+    the input also has tokens that every rank holds, such as a class token or a prompt, say how many with
+    `shared_tokens=(before, after)`. Those that the module joins to its input itself need no word.
 
     Args:
         module: All in it but attention must work token by token, or be gathered by `plan`.
@@ -102,8 +106,12 @@ class WrappedModule:
         *args: Any,
         layout: Layout | None = None,
         kv_layout: Layout | None = None,
+        shared_tokens: int | Margins = 0,
         **kwargs: Any,
     ) -> Any:
+        margins = checked_margins(shared_tokens)
+        if any(margins) and layout is None and Intercept.active() is None:
+            raise SeqparError("shared_tokens= needs layout=, which says how many tokens are this rank's own.")
         outer = Intercept.active()
         if outer is not None and layout is None:
             layout, kv_layout = outer.layout, outer.kv_layout
@@ -120,21 +128,24 @@ class WrappedModule:
 
         mesh = mesh_for(self.mesh, layout, kv_layout)
         if torch.compiler.is_compiling():
-            compiled = CompiledIntercept(layout, kv_layout, mesh, self.route)
+            compiled = CompiledIntercept(layout, kv_layout, mesh, self.route, margins)
             if self.verify and mesh.sp_size > 1:
                 verify_when_run(self, args, kwargs, compiled)
             with compiled:
                 return inner(*args, **kwargs)
-        mode = Intercept(layout, kv_layout, mesh, self.route)
+        mode = Intercept(layout, kv_layout, mesh, self.route, margins)
         if self.verify and mesh.sp_size > 1:
             verdict, layouts = self._examine((args, kwargs), mode)
             mode.whole = layouts[0] if verdict.gathered else None
-            with shared_streams(mesh.device, _streams(mesh)) if verdict.shares_draws else nullcontext(), mode:
+            mode.shared, mode.whole_keys = verdict.found.shared, _whole_keys(verdict, mode)
+            mode.layout = layouts[0] if mode.shared else layout
+            streams = shared_streams(mesh.device, _streams(mesh)) if verdict.shares_draws else nullcontext()
+            with streams, mode.entered(), all_eager() if verdict.found.calls_flex else nullcontext():
                 output = run_on_shards(self.module, inner, (args, kwargs), verdict, layouts)
         else:
             # Ranks that were seeded alike would drop the same units from their different tokens.
             differs = mesh.sp_size > 1 and self.module.training
-            with seeded(mesh.device, draw_seed(), mesh.sp_rank) if differs else nullcontext(), mode:
+            with seeded(mesh.device, draw_seed(), mesh.sp_rank) if differs else nullcontext(), mode.entered():
                 output = inner(*args, **kwargs)
         if mode.under_checkpoint:
             mode.resume_in_backward(output)
@@ -151,8 +162,19 @@ class WrappedModule:
             raise SeqparError(
                 f"Parts of {name} have to be gathered, which a compiled graph cannot do. Leave it uncompiled."
             )
+        found = verdict.found
+        if found.calls_flex or found.shared_dropout or _whole_keys(verdict, mode) or found.shared - {mode.given}:
+            raise SeqparError(
+                f"A compiled {name} cannot call flex_attention, attend to a whole prompt, drop shared tokens out, "
+                "or join them to its input itself. Leave it uncompiled; on a GPU, flex_attention is compiled anyway."
+            )
         if verdict.shares_draws and len({row[0] for row in _streams(mode.mesh)}) > 1:
             raise SeqparError(f"A compiled {name} draws numbers for whole samples. Seed the ranks of a group alike.")
+
+
+def _whole_keys(verdict: Verdict, mode: Intercept) -> set[int]:
+    """With no layout, keys of any length are this rank's piece of a sequence."""
+    return set() if mode.layout is None else verdict.found.whole_keys
 
 
 def _streams(mesh: Mesh) -> list[list[int]]:

@@ -12,10 +12,12 @@ from torch import Tensor
 from seqpar.layout import Layout
 from seqpar.mesh import Mesh
 from seqpar.models.apply import autograd_state
+from seqpar.models.arguments import mapped
 from seqpar.models.spread.placement import Placement
 from seqpar.models.spread.tensor import HANDLERS, NotInAGraph, Runner, placement_of
 from seqpar.parallel.attention import attend_split, attention
 from seqpar.parallel.compiled import attention_body, opaque_attention
+from seqpar.parallel.flex import FlexCall, flex_attention, flex_split
 from seqpar.parallel.module import UlyssesAttention
 from seqpar.partition.runs import index_of
 
@@ -76,6 +78,22 @@ def attend(
     return _spread(
         runner, _exchanged(runner, parts, queries, keys, mask, is_causal, options, function and local), queries
     )
+
+
+def _flex(runner: Runner, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
+    call, placed, mesh = FlexCall(*args, **kwargs), placement_of(q), runner.mesh
+    runner.journal.under_checkpoint |= runner.memo.setdefault("autograd", autograd_state()) != autograd_state()
+    runner.journal.note("exchange", "flex attention")
+    call.check_lengths(q.shape[2], k.shape[2])
+    queries = placed if placed and placed.dim == 2 else runner.evenly(2, q.shape[2])
+    if placement_of(k) == queries and _is_in_order(queries):
+        layout = Layout(q.shape[2], shard_lens=[n * queries.inner for n in queries.spread.counts], mesh=mesh)
+        q, k, v = (runner.local(x, queries) for x in (q, k, v))
+        result = flex_split(q, k, v, call, layout, None, mesh)
+    else:
+        rows = _places(queries, [mesh.sp_rank], q)
+        result = call.on(runner.local(q, queries), runner.local(k, None), runner.local(v, None), rows)
+    return mapped(lambda x: x if x is None else runner.spread(x.contiguous().view_as(x), queries), result)
 
 
 def _exchanged(
@@ -150,3 +168,4 @@ def _spread(runner: Runner, out: Tensor, placed: Placement) -> Tensor:
 
 
 HANDLERS[F.scaled_dot_product_attention] = attend
+HANDLERS[flex_attention] = _flex

@@ -11,6 +11,7 @@ from seqpar._compat.torch import has_storage
 from seqpar.models.arguments import tensors_in
 from seqpar.models.functions import users_line
 from seqpar.models.plan import Entry, Style
+from seqpar.models.verify import BY_THE_PLAN
 
 _STRENGTH = "shard", "exchange", "gather"
 
@@ -39,6 +40,8 @@ class Journal(TorchFunctionMode):
     def note(self, style: Style, reason: str, name: str | None = None) -> None:
         """Of the module that is running, unless it is named."""
         name = self.present_module() if name is None else name
+        if not name and style == "gather" and reason != BY_THE_PLAN:
+            style, reason = "exchange", f"its own code gathers the tokens, since {reason}"
         before = self._entries.get(name)
         if before is None or _STRENGTH.index(style) > _STRENGTH.index(before.style):
             line = users_line() if style == "gather" else ""

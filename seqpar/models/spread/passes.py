@@ -15,6 +15,7 @@ from seqpar._runtime.changes import Changes
 from seqpar.errors import SeqparError
 from seqpar.models.apply import autograd_state
 from seqpar.models.arguments import tensors_in, with_tensors
+from seqpar.models.flex import flex_with_a_hook
 from seqpar.models.spread.tensor import Runner, SpreadTensor, placement_of, shard_of, spread_in
 from seqpar.models.verify import BY_THE_PLAN
 
@@ -59,7 +60,7 @@ class SpreadPass:
             yield
             return
         # A compiler would take a shard for the whole. compile_blocks shows it whole shapes instead.
-        with Changes() as changes, all_eager():
+        with Changes() as changes, all_eager(), flex_with_a_hook():
             changes.set(self, "is_applied", True)
             self.particulars(changes, self.runner)
             for name, style in self.styles.items():

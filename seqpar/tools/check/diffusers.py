@@ -111,6 +111,8 @@ def _made(value: Any, known: dict[str, Any]) -> Any:
 def _tensor(kind: str, numbers: list[int]) -> Tensor:
     if kind == "below":
         return torch.randint(numbers[0], numbers[1:])
+    if kind == "after":
+        return (torch.arange(numbers[-1]) >= numbers[0]).expand(numbers[1:]).clone()
     if kind == "range":
         return torch.arange(*numbers)
     if kind == "mask":

@@ -2,8 +2,9 @@
 # read this; parallelize has no table.
 #
 # A size is a sum of products of numbers, config keys and f, h, w, t: frames, rows and columns of patches, text tokens.
-# A tensor is `normal SIZES`, `ones SIZES`, `mask SIZES` (the last row ends in padding), `below LIMIT SIZES` or
-# `range [START] STOP`. A dtype may follow the first word, as in `mask:float32`.
+# A tensor is `normal SIZES`, `ones SIZES`, `mask SIZES` (the last row ends in padding), `after COUNT SIZES` (true past
+# the first COUNT), `below LIMIT SIZES` or `range [START] STOP`.
+# A dtype may follow the first word, as in `mask:float32`.
 _heads: &heads {num_attention_heads: 2, attention_head_dim: 8}
 _base: &base {<<: *heads, num_layers: 2, in_channels: 4, out_channels: 4}
 _time: &time {timestep: below 1000 2}
@@ -192,7 +193,7 @@ SanaVideoTransformer3DModel:
 SanaWMTransformer3DModel:
   config: {in_channels: 4, num_layers: 2, hidden_size: 32, num_attention_heads: 2, softmax_every_n: 2, linear_head_dim: 16,
     caption_channels: 16, chunk_plucker_channels: 4, chunk_plucker_post_attn_blocks: 2}
-  inputs: {hidden_states: normal 1 in_channels f h w, timestep: "below:float32 1000 1 1 f", camera_conditions: normal 1 f 20,
+  inputs: {hidden_states: normal 1 in_channels f h w, timestep: "below:float32 1000 1 1 f",
     encoder_hidden_states: normal 1 1 t caption_channels, encoder_attention_mask: mask 1 t,
     chunk_plucker: normal 1 chunk_plucker_channels f h w}
 AllegroTransformer3DModel:
@@ -309,3 +310,8 @@ T5FilmDecoder:
   config: {input_dims: 8, targets_length: 2048, d_model: 16, num_layers: 2, num_heads: 2, d_kv: 8, d_ff: 32}
   inputs: {encodings_and_masks: [[normal 2 t d_model, "mask:float32 2 t"]], decoder_input_tokens: normal 2 h*w input_dims,
     decoder_noise_time: normal 2}
+
+QwenImage21Transformer2DModel:
+  config: {<<: *base, context_in_dim: 16, axes_dims_rope: [4, 2, 2]}
+  inputs: {<<: *fraction, hidden_states: normal 2 4*h*w in_channels, encoder_hidden_states: normal 2 t context_in_dim,
+    img_shapes: [[[1, 2*h, 2*w]], [[1, 2*h, 2*w]]], img_mask: "after t 2 t+h*w", encoder_hidden_states_mask: mask 2 t}
