@@ -31,8 +31,8 @@ def all_to_all(
 
     For DeepSpeed's order, (2, 0) turns [S_local, B, N, H] into [S, B, N_local, H], and (0, 2) turns it back.
 
-    The ranks tell each other their sizes on the host at every call, unless `layout` and, on the way back, `heads` are given.
-    In compiled code, sizes that are not given must be equal on all ranks.
+    The ranks tell each other their sizes on the host at every call, unless `layout` and, on the way back, `heads` are
+    given. In compiled code, sizes that are not given must be equal on all ranks.
 
     Args:
         layout: How the tokens are split. By default evenly, as heads are, with the first ranks taking the remainder.

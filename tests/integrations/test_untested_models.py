@@ -119,28 +119,13 @@ def test_a_real_hybrid_of_convolution_and_attention(pool, ranks):
 
 
 def _refused(mesh):
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+    from transformers import BloomConfig, BloomForCausalLM
 
-    for auto, family, settings, message in [
-        (
-            AutoModelForCausalLM,
-            "bloom",
-            {"n_layer": 1, "hidden_size": 16, "n_head": 2},
-            "BloomForCausalLM cannot be split exactly",
-        ),
-        (
-            AutoModelForSeq2SeqLM,
-            "t5",
-            {"num_layers": 1, "d_model": 8, "d_ff": 8, "decoder_start_token_id": 0},
-            "encoder-decoder",
-        ),
-    ]:
-        model = auto.from_config(AutoConfig.for_model(family, vocab_size=50, **settings)).eval()
-        batch = text()
-        before = model(**batch).loss
-        with pytest.raises(SeqparError, match=message):
-            seqpar.parallelize(model, mesh=mesh)
-        assert model(**batch).loss == before
+    model, batch = BloomForCausalLM(BloomConfig(vocab_size=50, n_layer=1, hidden_size=16, n_head=2)).eval(), text()
+    before = model(**batch).loss
+    with pytest.raises(SeqparError, match="BloomForCausalLM cannot be split exactly"):
+        seqpar.parallelize(model, mesh=mesh)
+    assert model(**batch).loss == before
 
 
 def test_a_model_that_cannot_be_split_is_refused_and_left_as_it_was(pool):

@@ -162,7 +162,7 @@ def _mask_for(runner: Runner, mask: Tensor | None, placed: Placement) -> Tensor 
 def _spread(runner: Runner, out: Tensor, placed: Placement) -> Tensor:
     """With the tokens outside the heads in memory, as torch's kernels have them."""
     result = runner.spread(out.transpose(1, 2).contiguous().transpose(1, 2), placed)
-    batch, heads, tokens, size = result.spec.shape
+    _, heads, tokens, size = result.spec.shape
     result.spec = result.spec._replace(stride=(tokens * heads * size, size, heads * size, 1))
     return result
 

@@ -43,6 +43,7 @@ _OF_THE_SHARD = {getattr(Tensor, name).__get__ for name in _FACTS.split()} | {
     torch.autograd.backward,
 }
 _ON_ITS_MEMORY = {Tensor.data_ptr, Tensor.data.__set__, Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad}  # type: ignore[attr-defined]
+_alias = torch.ops.aten.alias.default  # unlike as_subclass, a tracer sees it
 _VALUES = *PLAIN, torch.layout
 # Functions that have a better way than their operators. One gives None to leave a call to those.
 HANDLERS: dict[Any, Callable[..., Any]] = {}
@@ -89,7 +90,7 @@ def placement_of(x: Any) -> Placement | None:
 def shard_of(x: Tensor) -> Tensor:
     """The plain tensor of this rank's tokens, which shares its memory and its place in autograd's graph."""
     with no_torch_function():
-        return x.as_subclass(Tensor) if type(x) is SpreadTensor else x
+        return _alias(x) if type(x) is SpreadTensor else x
 
 
 class NotInAGraph(Exception):
@@ -210,7 +211,7 @@ class Runner:
             (spec, placement), y = program.tensors[x.number], values[x.number]
             if placement is None:
                 return y
-            return self.spread(y.as_subclass(Tensor) if saves and not y.requires_grad else y, placement, spec)
+            return self.spread(_alias(y) if saves and not y.requires_grad else y, placement, spec)
 
         return result(program.result)
 

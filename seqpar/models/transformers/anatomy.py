@@ -15,11 +15,6 @@ class Anatomy:
     """`trunk` is the innermost PreTrainedModel that owns `stack`. It is `model` itself where there is no head."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        if model.config.is_encoder_decoder:
-            raise SeqparError(
-                f"{type(model).__name__} is an encoder-decoder, and parallelize splits one stack of layers. Build its "
-                "attention from seqpar.attention with kv_layout= instead."
-            )
         found = list(_stacks(model, model, ""))
         text = [stack for stack in found if stack[0].config is model.config.get_text_config()]
         if not found:

@@ -63,8 +63,8 @@ def _try(model: nn.Module, batch: dict[str, Any]) -> None:
             _loss(model, batch)
     except Exception as error:
         raise SeqparError(
-            f"The stock {type(model).__name__} does not take the inputs that check made up ({error}). Pass your own, by "
-            "name: seqpar.check(model, inputs)."
+            f"The stock {type(model).__name__} does not take the inputs that check made up ({error}). Pass your own, "
+            "by name: seqpar.check(model, inputs)."
         ) from None
 
 
