@@ -1,6 +1,8 @@
 """`seqpar.parallelize`, apart from its workings so that importing it does not import transformers."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
+from importlib import import_module
 from typing import Any, TypeVar
 
 from torch import nn
@@ -24,15 +26,17 @@ def parallelize(
     plan: Mapping[str, str | Entry] | None = None,
     mesh: MeshLike | None = None,
 ) -> M:
-    """Make a Hugging Face model split each batch's tokens over the SP group. Returns the same model, changed in place.
+    """Make a model of transformers or diffusers split its tokens over the SP group. Returns it, changed in place.
 
-    Every rank of a group passes the same whole batch. With `labels`, the result has the unsharded loss and no logits;
-    without, outputs come back whole. The forward takes three more keywords: `return_shards=True` for this rank's tokens
-    of the logits and hidden states, `return_log_probs=True` for the log-probability of each label, and
-    `return_logits=True` for whole logits beside the loss.
+    Every rank of a group passes the same whole batch. A model of diffusers returns what it always does.
+
+    For one of transformers: with `labels`, the result has the unsharded loss and no logits; without, outputs come back
+    whole. The forward takes three more keywords: `return_logits=True` for whole logits beside the loss; and, but for
+    encoder-decoders, `return_shards=True` for this rank's tokens of the logits and hidden states and
+    `return_log_probs=True` for the log-probability of each label.
 
     Args:
-        model: A transformers model, or PEFT around one.
+        model: A model of transformers or diffusers, or PEFT around one.
         save_memory: True runs the layers in tiles and recomputes them; `seqpar.memory.Settings` chooses each part.
         kernel, route: As for `attention`.
         plan: Styles, "gather" or "shard", for the modules whose names match. `explain` shows what is done unasked.
@@ -45,12 +49,32 @@ def parallelize(
         >>> ids = torch.arange(51)[None]
         >>> model(input_ids=ids, labels=ids).loss.backward()
     """
-    from seqpar.models.transformers.model import install
-
     memory, kernel = settings_for(save_memory), kernel if kernel == "auto" else named(kernel)
     how = Options(kernel=kernel, route=check_route(route), lean=bool(memory.tile_layers))
-    install(model, resolve(mesh), how, memory, plan)
+    _installer(model)(model, resolve(mesh), how, memory, plan)
     return model
+
+
+def _installer(model: object) -> Callable[..., None]:
+    if diffusers_model_in(model) is not None:
+        return import_module("seqpar.models.diffusers.model").install
+    return import_module(
+        f"seqpar.models.transformers.{'encoder_decoder' if spread_model_in(model) else 'model'}"
+    ).install
+
+
+def spread_model_in(wrapper: object) -> Any:
+    """The model of diffusers, or the encoder-decoder, that `wrapper` is or holds; else None."""
+    if (model := diffusers_model_in(wrapper)) is not None or "transformers" not in sys.modules:
+        return model
+    return import_module("seqpar.models.transformers.encoder_decoder").model_in(wrapper)
+
+
+def diffusers_model_in(wrapper: object) -> Any:
+    """`wrapper`, or what PEFT holds in it, if that is a model of diffusers; else None."""
+    inner = wrapper.get_base_model() if hasattr(wrapper, "get_base_model") else wrapper
+    is_one = any(kind.__module__ == "diffusers.models.modeling_utils" for kind in type(inner).__mro__)
+    return inner if is_one else None
 
 
 def parallel_model_in(wrapper: object) -> Any:
