@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.trainer_pt_utils import LabelSmoother
 
 from seqpar._compat.transformers import forget_preparation
 from seqpar._compat.trl import generates, is_from_trl
@@ -19,6 +20,7 @@ from seqpar.integrations.loaders import EachRowOnce, in_full_batches
 from seqpar.integrations.logit_users import TiledSmoother, reads_logits
 from seqpar.mesh import Mesh, init
 from seqpar.models.parallelize import parallel_model_in, parallelize
+from seqpar.models.transformers.model import ParallelModel
 from seqpar.models.transformers.results import LOSS
 
 # In these, `self.accelerator` shows each group as one process. Elsewhere, as in saving, every rank is one.
@@ -167,7 +169,7 @@ class Trainer(transformers.Trainer):
         parallel, whole = parallel_model_in(self.model), self._wants_logits or self._reads_logits
         labels = inputs.get("labels") if hasattr(inputs, "get") else None
         smoother = None
-        is_smoothed = type(self.label_smoother) is transformers.trainer_pt_utils.LabelSmoother
+        is_smoothed = type(self.label_smoother) is LabelSmoother and isinstance(parallel, ParallelModel)
         if is_smoothed and not whole and not self.compute_loss_func and isinstance(labels, Tensor) and labels.ndim == 2:
             is_causal = type(parallel.anatomy.model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
             smoother = TiledSmoother(self.label_smoother, labels, is_causal or is_from_trl(self))

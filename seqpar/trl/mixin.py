@@ -18,8 +18,7 @@ from seqpar.errors import SeqparError, SeqparWarning
 from seqpar.integrations.groups import GroupAccelerator
 from seqpar.integrations.trainer import Trainer
 from seqpar.memory.tiles import IGNORED
-from seqpar.models.parallelize import parallel_model_in
-from seqpar.models.transformers.model import install
+from seqpar.models.parallelize import parallel_model_in, parallelize
 from seqpar.trl.heads import divergence_on_shards, narrow_tiles, split_fused_head
 from seqpar.trl.rollouts import Rollouts, count_by_groups
 
@@ -100,9 +99,9 @@ class SequenceParallelMixin(Trainer):
             parallel.mesh = Unsaved(self.mesh)
             return True
         policy = parallel_model_in(self.model)
-        plan = policy.planner.overrides if type(model) is type(policy.anatomy.model) else None
+        how, plan = policy.how, policy.planner.overrides if type(model) is type(policy.anatomy.model) else None
         try:
-            install(model, self.mesh, policy.how, policy.memory, plan)
+            parallelize(model, policy.memory, kernel=how.kernel, route=how.route, plan=plan, mesh=self.mesh)
         except SeqparError as error:
             message = f"The frozen {type(model).__name__} runs whole on every rank, which is exact but slow. {error}"
             warnings.warn(message, SeqparWarning, stacklevel=2)

@@ -16,12 +16,14 @@ from tests.trainers.jobs import SGD, SIZES, alone, assert_same, outcome, widest_
 
 LENGTH, VOCABULARY = 9, SIZES["vocab_size"]
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+T5 = {"d_kv": 4, "d_ff": 32, "num_layers": 1, "dropout_rate": 0.0, "decoder_start_token_id": 0}
 HEADS = {
     "causal": (transformers.LlamaForCausalLM, {}),
     "classes": (transformers.LlamaForSequenceClassification, {"num_labels": 3}),
     "reward": (transformers.LlamaForSequenceClassification, {"num_labels": 1}),
     "tokens": (transformers.LlamaForTokenClassification, {"num_labels": 3, "classifier_dropout": 0.0}),
     "masked": (transformers.BertForMaskedLM, NO_DROPOUT),
+    "translation": (transformers.T5ForConditionalGeneration, T5),
     "answers": (transformers.BertForQuestionAnswering, NO_DROPOUT),
 }
 two_groups_and_one = pytest.mark.parametrize(("ranks", "sp"), [(4, 2), (2, 2)])
@@ -37,6 +39,7 @@ def rows_for(head, count):
             "reward": {"labels": ids[0] / 30},
             "tokens": {"labels": ids % 3},
             "masked": {"labels": ids.masked_fill(torch.arange(LENGTH) % 3 != place % 3, -100)},
+            "translation": {"labels": ids[2:].flip(0), "decoder_input_ids": ids[:-2]},
             "answers": {"start_positions": ids[0] % 4, "end_positions": ids[1] % LENGTH},
         }
         rows.append({"input_ids": ids, **targets[head]})
@@ -143,6 +146,17 @@ def test_labels_are_smoothed_without_whole_logits(job, tmp_path, head, ranks, sp
         rows = 2 * sp // ranks
         assert result["tokens of logits"] <= rows * (LENGTH + 1) // sp
         assert result["tokens of logits"] or head == "classes"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_an_encoder_decoder_gives_its_logits_to_metrics_and_smoothing(job, tmp_path, smoothing):
+    given = {"compute_metrics": _first_metrics}
+    compare(job, 2, 2, tmp_path, head="translation", given=given, label_smoothing_factor=smoothing)
+
+
+def _first_metrics(seen):
+    return {"mean": float(abs(seen.predictions[0]).mean())}
 
 
 def _with_shift_labels(rows):

@@ -44,6 +44,9 @@ def install(wrapper: nn.Module, mesh: Mesh, how: Options, memory: Settings, plan
 
 
 class EncoderDecoder(SpreadModel):
+    # A trainer's changes to the arguments of each call, for as long as it computes a loss.
+    amend: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         if hasattr(model, "generate"):
@@ -56,6 +59,7 @@ class EncoderDecoder(SpreadModel):
             return method(*args, **kwargs)
 
     def split(self, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+        kwargs = kwargs if self.amend is None else self.amend(kwargs)
         if wants_cache(kwargs) and not (self.model.training and torch.is_grad_enabled()):
             return self._unsplit(forward, **{name: x for name, x in kwargs.items() if name != "return_logits"})
         return super().split(forward, kwargs)
