@@ -3,13 +3,8 @@
 import sys
 from collections.abc import Callable, Iterator
 from functools import wraps
-from importlib import metadata
 from types import ModuleType
 from typing import Any
-
-from packaging.specifiers import SpecifierSet
-
-from seqpar.errors import SeqparError
 
 VERSIONS = ">=1.20,<1.21"
 
@@ -36,19 +31,6 @@ TILE_WIDTHS = (
     ("trl.kernels.chunked_divergence", "VOCAB_CHUNK_SIZE"),
 )
 _GIVEN = "_seqpar_generation_batch_size_was_given"
-
-
-def require_trl() -> None:
-    """Another version may have moved a name above, and would then train wrongly without a sign."""
-    try:
-        found = metadata.version("trl")
-    except metadata.PackageNotFoundError:
-        found = None
-    if found is None or not SpecifierSet(VERSIONS).contains(found, prereleases=True):
-        raise SeqparError(
-            f"seqpar.trl needs TRL {VERSIONS}, and {f'{found} is' if found else 'none is'} installed. Install it with: "
-            f"pip install 'trl{VERSIONS}'"
-        )
 
 
 def is_from_trl(trainer: object) -> bool:

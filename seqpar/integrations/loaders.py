@@ -93,7 +93,7 @@ class _OneStream(IterableDataset):
 
 
 class _StreamOfTurns(IterableDataset):
-    def __init__(self, rows: Iterable, turns: Callable[[Iterable], Iterator[Turn]]) -> None:
+    def __init__(self, rows: Any, turns: Callable[[Iterable], Iterator[Turn]]) -> None:
         self.rows, self.turns = rows, turns
 
     def __iter__(self) -> Iterator[Turn]:

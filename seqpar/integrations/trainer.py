@@ -42,6 +42,7 @@ class Trainer(transformers.Trainer):
 
     _shares_generation = False
     _wants_logits = False
+    _has_inference_engine = False
 
     def __init__(self, *args: Any, sp: int | None = None, ring: int | Literal["auto"] = 1, **kwargs: Any) -> None:
         parallel = parallel_model_in(args[0] if args else kwargs.get("model"))
@@ -103,7 +104,14 @@ class Trainer(transformers.Trainer):
         return super().floating_point_ops(inputs) // self.mesh.sp_size
 
     def _wrap_model(self, model: Any, training: bool = True, dataloader: Any = None) -> Any:
-        if training and model is self.model and not (self.is_fsdp_enabled or self.is_deepspeed_enabled):
+        if self.is_deepspeed_enabled:
+            if training and self._has_inference_engine:
+                raise SeqparError(
+                    "evaluate or predict has started DeepSpeed without an optimizer, and Trainer cannot start it again "
+                    "to train. Set eval_on_start=True, or call train first."
+                )
+            self._has_inference_engine |= not training and self.deepspeed is None
+        elif training and not self.is_fsdp_enabled and self.model is model:
             forget_preparation(model)
         return super()._wrap_model(model, training, dataloader)
 
@@ -148,7 +156,8 @@ class Trainer(transformers.Trainer):
         Here a group divides by its part of the targets, and counts as the only process. The engine's mean over the
         groups is then right for a loss that reads the count, for one that does not, and for a sum of the two.
         """
-        groups, count = self._groups, kwargs.get("num_items_in_batch")
+        groups = self._groups
+        count: Any = kwargs.get("num_items_in_batch")
         with self._seeing(groups) as changes:
             is_shared = count is not None and groups.size > 1 and self.args.average_tokens_across_devices
             # TRL raises a count below 1 to 1. The stock scaling is right for its losses anyway.

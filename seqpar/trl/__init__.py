@@ -1,6 +1,6 @@
 """TRL's trainers with each sequence split over an SP group. They take TRL's arguments, and `sp` and `ring`."""
 
-from seqpar._compat.trl import require_trl
+from seqpar.trl.version import require_trl
 
 require_trl()
 

@@ -41,7 +41,7 @@ def _forward(model: Any, fused: Callable[..., Any], forward: Callable[..., Any],
         return forward(*args, **kwargs)
     mesh, is_shifted = resolve(parallel.mesh.value), kwargs.get("shift_labels") is not None
     given = kwargs if is_shifted else kwargs | {"shift_labels": kwargs.get("labels")}
-    whole = {name: given[name] for name in _PER_LABEL if given.get(name) is not None}
+    whole: dict[str, Any] = {name: given[name] for name in _PER_LABEL if given.get(name) is not None}
 
     def describe() -> Summary:
         main = next(

@@ -124,7 +124,7 @@ class Rollouts:
         logs = [getattr(trainer, name) for name in private.PENDING_LOGS]
         everyones = share(mesh.sp_group, (found.cpu().unflatten(0, (-1, rows)), list(map(dict, logs))))
         for place, log in enumerate(logs):
-            joined = defaultdict(list)
+            joined: dict[str, list] = defaultdict(list)
             for name, values in (entry for _, theirs in everyones for entry in theirs[place].items()):
                 joined[name] += values
             log.update(joined)

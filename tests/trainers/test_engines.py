@@ -1,7 +1,7 @@
 """TRL's trainers with sharded weights, and resumed."""
 
 import os
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from unittest import mock
 
 import pytest
@@ -106,9 +106,16 @@ def _evaluated_first(engine, output, sp):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["fsdp2", "zero3"])
-def test_a_run_with_sharded_weights_may_start_with_evaluation(tmp_path, engine):
-    pool = Pool(2)
-    results = pool.run(2, launched, _evaluated_first, engine, tmp_path, 2)
-    pool.close()
-    assert_same(results, alone(_evaluated_first, "ddp", tmp_path, None))
+def test_a_run_under_fsdp2_may_start_with_evaluation(job, tmp_path):
+    assert_same(job(2, _evaluated_first, "fsdp2", tmp_path, 2), alone(_evaluated_first, "ddp", tmp_path, None))
+
+
+def _refused_after_evaluation(output):
+    with pytest.raises(seqpar.SeqparError, match="eval_on_start=True"):
+        _evaluated_first("zero3", output, 2)
+
+
+@pytest.mark.slow
+def test_deepspeed_that_was_started_to_evaluate_is_refused_for_training(tmp_path):
+    with closing(Pool(2)) as pool:
+        pool.run(2, launched, _refused_after_evaluation, tmp_path)

@@ -13,9 +13,9 @@ import trl
 from trl.trainer.utils import add_fused_lm_head
 
 import seqpar
-from seqpar._compat.trl import require_trl
 from seqpar.memory.settings import LEAN
 from seqpar.trl.heads import split_fused_head
+from seqpar.trl.version import require_trl
 from tests.compiler.helpers import RealLedger
 from tests.integrations.families import assert_same_gradients
 from tests.trainers.jobs import SIZES, alone, assert_same, on_every_shape, widest_output
