@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 import seqpar
+import seqpar.trl
 from seqpar.cli import make_parser
 from seqpar.train.config import Config
 from seqpar.train.config_file import section_in
@@ -70,6 +71,9 @@ def of_config(section, prefix="config "):
 def surface():
     lines = [*of_object("seqpar", seqpar), *of_config(Config), "seqpar.Trainer"]
     lines += [line for line in parameters("seqpar.Trainer", seqpar.Trainer) if "keyword" in line]
+    for name in seqpar.trl.__all__:
+        lines += [f"seqpar.trl.{name}"]
+        lines += [line for line in parameters(f"seqpar.trl.{name}", getattr(seqpar.trl, name)) if "keyword" in line]
     for command, parser in make_parser()._subparsers._group_actions[0].choices.items():
         lines += [f"seqpar {command} {flag}" for action in parser._actions for flag in action.option_strings]
     return sorted(set(lines))

@@ -16,6 +16,8 @@ PRECOMPUTE = "_precompute_ref_logps"
 PREPARE_DATASET = "_prepare_dataset"
 LOSS = "_compute_loss"
 HIDDEN_STATES = "_get_last_hidden_state"
+# The method of a dataset that TRL asks where to keep what it has computed first.
+CACHE_PATH = "_get_cache_file_path"
 # Attributes with an entry for each row that is being generated.
 PER_ROW = "environments", "_batch_environments", "_sync_tool_dicts", "_async_tool_dicts", "_tool_dicts"
 # The rows of the latest generation, as deques by name.

@@ -55,7 +55,7 @@ class SequenceParallelMixin(Trainer):
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
-        self._around(private.PRECOMPUTE, self._by_group)
+        self._around(private.PRECOMPUTE, self._precompute)
         if private.generates(self):
             if isinstance(self.args, trl.GRPOConfig | trl.RLOOConfig):
                 count_by_groups(self.args, self.mesh)
@@ -107,6 +107,17 @@ class SequenceParallelMixin(Trainer):
             warnings.warn(message, SeqparWarning, stacklevel=2)
             return False
         return True
+
+    def _precompute(self, method: Callable[..., Any], /, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """All ranks read the file that the first writes, but a dataset in memory names another file on each."""
+
+        def path_of_first_rank(key: str) -> str:
+            once.undo()  # later files are each rank's own
+            return accelerate.utils.broadcast_object_list([getattr(dataset, private.CACHE_PATH)(key)])[0]
+
+        with self._seeing(self._groups), Changes() as once:
+            once.set(dataset, private.CACHE_PATH, path_of_first_rank)
+            return method(dataset, *args, **kwargs)
 
     def _pair_across_groups(
         self, method: Callable[..., Any], /, dataset: Any, processing_class: Any, args: Any, *rest: Any

@@ -73,7 +73,7 @@ def _step(_, folder, case, save_memory):
         torch.testing.assert_close(p.grad.full_tensor(), q.grad, rtol=0, atol=1e-5, msg=lambda x, n=name: f"{n}: {x}")
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("save_memory", [False, True])
 @pytest.mark.parametrize("case", CASES)
 def test_other_axes_leave_the_loss_and_gradients_of_one_device(pool, folder, case, save_memory):

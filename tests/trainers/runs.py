@@ -12,7 +12,7 @@ import trl
 import seqpar.trl
 from tests.trainers.jobs import LETTERS, SGD, alone, assert_same, outcome
 
-OFFLINE, ONLINE = ["SFT", "DPO", "KTO", "Reward"], ["GRPO", "RLOO", "Distillation"]
+ONLINE = ["GRPO", "RLOO", "Distillation"]
 
 
 def rows_for(name, count, seed=0, chats=False):

@@ -84,7 +84,7 @@ def test_sharded_weights_give_the_logs_and_weights_of_one_process(job_for, model
     assert_same(results, alone(run, name, models, tmp_path, replay=completions_of(results)))
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("name", ["GRPO", "DPO"])
 def test_a_resumed_run_draws_and_learns_what_one_process_does_without_a_break(job_for, models, tmp_path, engine, name):

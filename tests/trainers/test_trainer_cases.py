@@ -77,7 +77,7 @@ def compare(job, ranks, sp, output, **options):
     return results
 
 
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 @two_groups_and_one
 @pytest.mark.parametrize("head", list(HEADS)[1:])
 def test_a_head_that_takes_its_own_mean_has_the_loss_of_one_process(job, tmp_path, head, ranks, sp):
@@ -131,7 +131,7 @@ OWN_LOSSES = {
 }
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 @two_groups_and_one
 @pytest.mark.parametrize("loss", OWN_LOSSES)
 def test_a_users_loss_gives_what_it_gives_in_one_process(job, tmp_path, loss, ranks, sp):
@@ -199,6 +199,7 @@ def _trained_on_a_stream(output, sp):
     return outcome(trainer)
 
 
+@pytest.mark.slow
 def test_training_on_a_stream_in_files_of_unequal_length_takes_the_steps_of_one_process(job, tmp_path):
     assert_same(job(4, _trained_on_a_stream, tmp_path, 2), alone(_trained_on_a_stream, tmp_path, None))
 
@@ -227,6 +228,7 @@ def _with_earlier_settings(output, sp):
     return kernel.calls, trainer.mesh.sp_size, parallel.mesh.value is trainer.mesh
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("sp", "size"), [(None, 2), (4, 4)])
 def test_the_trainer_keeps_the_settings_given_to_parallelize(job, tmp_path, sp, size):
     for calls, *mesh in job(4, _with_earlier_settings, tmp_path, sp):

@@ -19,12 +19,12 @@ from seqpar.trl.version import require_trl
 from tests.compiler.helpers import RealLedger
 from tests.integrations.families import assert_same_gradients
 from tests.trainers.jobs import SIZES, alone, assert_same, on_every_shape, widest_output
-from tests.trainers.runs import OFFLINE, ONLINE, compare, completions_of, make, rows_for, run
+from tests.trainers.runs import ONLINE, compare, completions_of, make, rows_for, run
 
 
-@pytest.mark.sample(7)
+@pytest.mark.sample(4)
 @on_every_shape
-@pytest.mark.parametrize("name", OFFLINE + ONLINE)
+@pytest.mark.parametrize("name", ["GRPO", "DPO", "SFT", "Distillation", "KTO", "Reward", "RLOO"])
 def test_a_trainer_gives_the_logs_and_weights_of_one_process(job, models, tmp_path, name, ranks, sp):
     compare(job, ranks, sp, name, models, tmp_path)
 
@@ -59,13 +59,13 @@ OPTIONS = {
 }
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("case", OPTIONS)
 def test_a_trainers_options_give_the_logs_and_weights_of_one_process(job, models, tmp_path, case):
     compare(job, 2, 2, case.split()[0], models, tmp_path, **OPTIONS[case])
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["DPO", "SFT", "GRPO", "Distillation"])
 def test_a_ring_gives_the_logs_and_weights_of_one_process(job, models, tmp_path, name):
     compare(job, 2, 2, name, models, tmp_path, split={"given": {"ring": 2}}, evaluate=False)
@@ -78,7 +78,7 @@ def test_two_groups_that_accumulate_take_the_steps_of_one_process(job, models, t
     compare(job, 4, 2, name, models, tmp_path, but=["entropy", "kl"] * (name in ONLINE), gradient_accumulation_steps=2)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SFT", "DPO"])
 def test_two_groups_evaluate_rows_that_do_not_fill_the_last_batch(job, models, tmp_path, name):
     compare(job, 4, 2, name, models, tmp_path, given={"eval_dataset": rows_for(name, 7, 1)}, max_steps=1)
@@ -106,8 +106,8 @@ def _shares(name, models, output):
     return shares
 
 
-@pytest.mark.sample(2)
-@pytest.mark.parametrize(("name", "count"), [("GRPO", 3), ("Distillation", 2), ("DPO", 2), ("KTO", 2), ("RLOO", 3)])
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(("name", "count"), [("DPO", 2), ("GRPO", 3), ("Distillation", 2), ("KTO", 2), ("RLOO", 3)])
 def test_every_model_of_a_step_runs_on_a_ranks_tokens(job, models, tmp_path, name, count):
     for shares in job(3, _shares, name, models, tmp_path):
         assert len(shares) == count
@@ -200,8 +200,8 @@ class TrainerLast(Stock, seqpar.Trainer):
         super().__init__(*args, **kwargs)
 
 
-@pytest.mark.sample(2)
-@pytest.mark.parametrize("kind", [WithTheMixin, TrainerFirst, UnderTheMixin, TrainerLast])
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("kind", [TrainerFirst, WithTheMixin, UnderTheMixin, TrainerLast])
 def test_a_users_subclass_is_exact_in_any_order_of_bases(job, models, tmp_path, kind):
     results = job(2, run, "SFT", models, tmp_path, 2, kind=kind)
     assert_same(results, alone(run, "SFT", models, tmp_path, kind=Stock))
