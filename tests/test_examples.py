@@ -20,7 +20,7 @@ def arguments(example, model):
 
 
 def assert_same_losses(one, several):
-    one, several = ([float(x) for x in re.findall(r"loss (\S+)", text)] for text in (one, several))
+    one, several = ([float(x) for x in re.findall(r"(?:loss|contrast) (\S+)", text)] for text in (one, several))
     assert len(one) >= 3
     assert several == pytest.approx(one, rel=1e-3)
 

@@ -169,7 +169,7 @@ MIXES = {
 def _halo(mesh, mix):
     stock, x, layout = Mixing(mix).double(), torch.randn(2, S, D).double(), Layout(S, mesh=mesh)
     if mix in ("padded again", "pooled") or (mix != "apply" and mesh.ring_size > 1):
-        with pytest.raises(SeqparError, match="mixes or pools|with no apply="):
+        with pytest.raises(SeqparError, match=r"mixes or pools|with no apply="):
             assert_same(mesh, stock, x, layout)
     else:
         assert_same(mesh, stock, x, layout)

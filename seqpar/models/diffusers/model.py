@@ -40,8 +40,9 @@ class DiffusionModel(SpreadModel):
 
     def particulars(self, changes: Changes, runner: Runner) -> None:
         backends = attention_backends()
+        native = next(backends[name] for name in backends if name.value == "native")
         for name in [name for name in backends if name.value not in _TORCHS]:
-            changes.set(backends, name, partial(_through, backends[name]))
+            changes.set(backends, name, partial(_through, backends[name], native))
 
     def run(self, forward: Callable[..., Any], kwargs: dict[str, Any], runner: Runner) -> Any:
         times = kwargs.get("timestep")
@@ -54,15 +55,15 @@ class DiffusionModel(SpreadModel):
 _MANY = 256
 
 
-def _through(backend: Callable[..., Any], **arguments: Any) -> Any:
-    if torch.compiler.is_compiling():  # the tensors are stand-ins, and the graph's attention is seqpar's
-        raise SeqparError("compile_blocks chooses its own attention kernel. Use the back end 'native'.")
+def _through(backend: Callable[..., Any], native: Callable[..., Any], **arguments: Any) -> Any:
+    if torch.compiler.is_compiling():  # the tensors are stand-ins, and a graph's attention is always seqpar's
+        return native(**{name: x for name, x in arguments.items() if x is not None})
     if found := spread_in(arguments):
-        return handle_torch_function(_through, found, backend, **arguments)
+        return handle_torch_function(_through, found, backend, native, **arguments)
     return backend(**arguments)
 
 
-def _attend(runner: Runner, backend: Callable[..., Any], **arguments: Any) -> Any:
+def _attend(runner: Runner, backend: Callable[..., Any], native: object, **arguments: Any) -> Any:
     """The tensors are [B, S, N, H]. The back end stays the kernel wherever it can be."""
     rest = {name: x for name, x in arguments.items() if name not in ("query", "key", "value", "attn_mask")}
     plain = {name: rest.pop(name) for name in ("dropout_p", "is_causal", "scale", "enable_gqa") if name in rest}

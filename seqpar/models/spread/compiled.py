@@ -8,15 +8,16 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
+from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from seqpar._compat.torch import no_modes, uncompiled, with_recompile_limit
+from seqpar._compat.torch import no_modes, no_torch_function, uncompiled, with_recompile_limit
 from seqpar._compat.tracing import dynamo_errors
 from seqpar.errors import SeqparWarning
 from seqpar.models.arguments import tensors_in, with_tensors
@@ -28,8 +29,8 @@ _GRAPHS = 64
 class CompiledBlock:
     """It stands around `forward` alone, so checkpointing and FSDP2's hooks stay outside the graph."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
-        self.options, self.is_eager = options, False
+    def __init__(self, block: nn.Module, options: dict[str, Any]) -> None:
+        self.block, self.is_stock, self.options, self.is_eager = block, "forward" not in vars(block), options, False
         self._traced: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -40,7 +41,9 @@ class CompiledBlock:
             return inner(*args, **kwargs)
         if self._traced is None:
             options = tuple(sorted((name, _Option(x)) for name, x in self.options.items() if name != "fullgraph"))
-            traced = torch.compile(inner, backend=_backend(options), fullgraph=True, dynamic=False)
+            # diffusers marks its classes so that Dynamo cannot look a method up in them.
+            forward = MethodType(type(self.block).forward, self.block) if self.is_stock else inner
+            traced = torch.compile(forward, backend=_backend(options), fullgraph=True, dynamic=False)
             self._traced = with_recompile_limit(traced, _GRAPHS)
         given, runner = tensors_in((args, kwargs)), spread_in((args, kwargs))[0].runner
         runner.keep_alike()
@@ -105,7 +108,8 @@ def _run(graph: GraphModule, lowered: dict, options: dict[str, Any], *inputs: An
     if key not in lowered:
         lowered[key] = _lower(graph, xs, options)
     compiled, places = lowered[key]
-    with torch.autocast(runner.mesh.device.type, enabled=False):  # the graph has its casts
+    # The graph has its casts. The compiler looks at the base of each view, which may be a spread tensor.
+    with torch.autocast(runner.mesh.device.type, enabled=False), no_torch_function():
         results = compiled(*local)
     return [runner.spread(y.view_as(y), *place) if place else y for y, place in zip(results, places, strict=True)]
 
@@ -124,7 +128,7 @@ def _lower(graph: GraphModule, xs: list[Any], options: dict[str, Any]) -> tuple[
         return list(map(shard_of, results))
 
     # The graph may change its inputs in place, and no checkpoint may count what this run saves.
-    copies = [shard_of(x).clone() if isinstance(x, Tensor) and not isinstance(x, torch.nn.Parameter) else x for x in xs]
+    copies = [shard_of(x).clone() if isinstance(x, Tensor) and not isinstance(x, nn.Parameter) else x for x in xs]
     with saved_tensors_hooks(Tensor.detach, lambda x: x), torch.random.fork_rng([]):
         local = make_fx(on_shards)(*copies)
     local.graph.eliminate_dead_code()

@@ -73,7 +73,7 @@ class SpreadModel:
     def compile_layers(self, options: dict[str, Any]) -> None:
         for block in blocks_in(self.model).values():
             if "_seqpar_compiled" not in vars(block):
-                self.changes.set(block, "_seqpar_compiled", compiled := CompiledBlock(options))
+                self.changes.set(block, "_seqpar_compiled", compiled := CompiledBlock(block, options))
                 self.changes.around(block, "forward", compiled.forward)
 
     def check(self, kwargs: dict[str, Any]) -> None:

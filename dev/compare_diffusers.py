@@ -1,0 +1,59 @@
+"""Time a forward pass of Wan and of Flux, split by seqpar and by diffusers' own context parallelism, in turns.
+
+torchrun --master-addr 127.0.0.1 --nproc-per-node 2 dev/compare_diffusers.py [SECONDS]
+"""
+
+import copy
+import statistics
+import sys
+import time
+
+import diffusers
+import torch
+import torch.distributed as dist
+
+import seqpar
+from seqpar.tools.check.diffusers import inputs_for, table
+
+WIDE = {"num_attention_heads": 8, "attention_head_dim": 64}
+# diffusers needs token counts that the ranks divide.
+CASES = {
+    "WanTransformer3DModel": (WIDE | {"num_layers": 4, "ffn_dim": 2048}, {"f": 4, "h": 16, "w": 16, "t": 128}),
+    "FluxTransformer2DModel": (WIDE | {"num_layers": 2, "axes_dims_rope": [16, 24, 24]}, {"h": 32, "w": 32, "t": 128}),
+}
+
+
+@torch.no_grad()
+def compare(name: str, seconds: float) -> str:
+    torch.manual_seed(0)
+    settings, sizes = CASES[name]
+    stock = getattr(diffusers, name).from_config(table()[name]["config"] | settings).eval()
+    inputs = {key: x if key.endswith("_ids") else x[:1] for key, x in inputs_for(stock, **sizes).items()}
+    models = {"seqpar": seqpar.parallelize(copy.deepcopy(stock)), "diffusers": copy.deepcopy(stock)}
+    models["diffusers"].enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=dist.get_world_size()))
+    expected, times = stock(**inputs)[0], {each: [] for each in models}
+    for model in models.values():
+        torch.testing.assert_close(model(**inputs)[0], expected, rtol=1e-3, atol=1e-3)
+    spent = torch.zeros(())
+    while spent < seconds:
+        for each, model in models.items():
+            dist.barrier()
+            start = time.perf_counter()
+            model(**inputs)
+            dist.barrier()
+            times[each].append(time.perf_counter() - start)
+        dist.broadcast(spent.fill_(sum(map(sum, times.values()))), 0)
+    ours, theirs = (1000 * statistics.median(each) for each in times.values())
+    return (
+        f"{name}: seqpar {ours:.0f} ms, diffusers {theirs:.0f} ms, {theirs / ours:.2f}x ({len(times['seqpar'])} turns)"
+    )
+
+
+if __name__ == "__main__":
+    diffusers.logging.set_verbosity_error()
+    mesh = seqpar.init(device="cpu")
+    for name in CASES:
+        line = compare(name, float(sys.argv[1]) if sys.argv[1:] else 20)
+        if mesh.sp_rank == 0:
+            print(line, flush=True)
+    seqpar.destroy()
