@@ -61,6 +61,19 @@ FAULTS = {
     "a plan that outlives a change": (
         "models/planner.py", " and each.state.holds()", "", "models/test_own_code.py",
     ),
+    "a key mask in the sequence's order, beside keys in the ranks'": (
+        "models/spread/attention.py", " and not _is_in_order(keys):", " and False:", "models/test_diffusers.py",
+    ),
+    "a change in place that stays on the gathered copy": (
+        "models/spread/tensor.py", "shard_of(part).copy_(self.moved(whole, None, part.placement))", "pass",
+        "models/test_diffusers.py -k hook",
+    ),
+    "a rank's own token that passes for a shared one": (
+        "models/margins.py", "long.stop <= before", "long.stop <= before + 1", "models/test_own_models.py",
+    ),
+    "flex functions that get a rank's own head numbers": (
+        "parallel/flex.py", "None, heads.start, also", "None, 0, also", "models/test_own_models.py -k flex",
+    ),
 }  # fmt: skip
 
 

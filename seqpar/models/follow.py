@@ -6,17 +6,16 @@ same, and every operator, by its rule, works on each token apart.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch.nn.functional as F
 
 from seqpar._compat.tracing import schema
-from seqpar.models.arguments import PLAIN, Shard, Shards, leaves
+from seqpar.models.arguments import PLAIN, Shard, leaves
 from seqpar.models.functions import NoResult
 from seqpar.models.margins import with_margins
+from seqpar.models.records import Fault, Faulty, Findings, Seen, Step, Trace
 from seqpar.models.rules import RESHAPES, Operation, name_of, reshaped, rule_for
-from seqpar.models.trace import Seen, Step, Trace
 
 _SIZES = {"size", "shape", "stride", "repeats"}
 # These make a tensor of a given size that is the same for every token, or random.
@@ -29,38 +28,6 @@ _LINEAR |= set(
     slice select split split_with_sizes unbind zeros_like empty_like view_as_real view_as_complex repeat roll flip
     constant_pad_nd gather scatter_add index_select index_add new_zeros new_empty""".split()
 )
-
-
-class Fault(NamedTuple):
-    """Why a module cannot run on a shard."""
-
-    module: str
-    kind: Literal["mixes", "length", "unknown", "dims"]  # "dims": the guess at the token dims may be wrong
-    reason: str
-    matters: bool = False  # it reaches the call's result, rather than only a log or a cache
-
-
-class Faulty(Exception):
-    pass
-
-
-@dataclass
-class Findings:
-    outputs: Shards = ()
-    # The tokens of the arguments and results of each gathered module.
-    boundaries: dict[str, tuple[Shards, Shards]] = field(default_factory=dict)
-    token_draws: set[Any] = field(default_factory=set)  # the functions that draw numbers for each token
-    sample_draws: set[tuple] = field(default_factory=set)  # the calls that draw for a whole sample
-    positions: set[str] = field(default_factory=set)  # the lines at which it numbers its tokens
-    changed_inputs: set[int] = field(default_factory=set)
-    masks_attention: bool = False  # attention gets a tensor besides q, k, v and weights
-    # Only in a wrapped module:
-    has_margins: bool = False
-    has_bare_halo: bool = False  # one with no apply=
-    calls_flex: bool = False
-    shared: set[tuple[int, int]] = field(default_factory=set)  # the margins of attention's keys
-    shared_dropout: set[Shard] = field(default_factory=set)
-    whole_keys: set[int] = field(default_factory=set)  # the lengths of keys that hold no tokens of a rank's own
 
 
 def follow(long: Trace, short: Trace, lengths: Sequence[tuple[int, int]], keeps_shards: bool) -> Findings | Fault:

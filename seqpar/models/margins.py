@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from seqpar.models.arguments import Shard
+from seqpar.models.records import Step
 from seqpar.models.rules import Operation, name_of
-from seqpar.models.trace import Step
 from seqpar.partition.spans import spans
 
 _SPLITS = "split", "split_with_sizes", "unsafe_split"

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from seqpar.errors import SeqparWarning
 from seqpar.models.arguments import PLAIN, Shards, leaves
-from seqpar.models.follow import Fault
 from seqpar.models.plan import Entry, Plan, is_in, joined, registered_rules, styles_in
+from seqpar.models.records import Fault
 from seqpar.models.state import State
 from seqpar.models.trace import Subject
 from seqpar.models.verify import Lengths, Verdict, Verifier

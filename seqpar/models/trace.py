@@ -3,9 +3,9 @@
 import gc
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -26,31 +26,13 @@ from seqpar.layout import Layout
 from seqpar.models.arguments import PLAIN, Shard, Shards, leaves, mapped, tensors_in, with_tensors
 from seqpar.models.functions import Communicates, Functions, NoResult, Untraceable, users_line
 from seqpar.models.lengths import watched_lengths
+from seqpar.models.records import Seen, Step, Trace
 from seqpar.models.sandbox import sandbox, without_collection
 from seqpar.models.shapes import ShapeOnly, Spec, without_values
 from seqpar.models.state import State
 
 aten = torch.ops.aten
 _READS = aten._local_scalar_dense.default, aten.is_nonzero.default, aten.equal.default, aten.allclose.default
-
-
-class Seen(NamedTuple):
-    """A tensor in a step. Those that the trace did not make, such as weights, have the number -1."""
-
-    number: int
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-
-class Step(NamedTuple):
-    op: Any  # an operator, or a word for something else
-    args: tuple
-    kwargs: dict
-    operands: list[Seen]
-    results: list[Seen]
-    module: str
-    line: str
-    note: Any = None
 
 
 @dataclass
@@ -67,25 +49,6 @@ class Subject:
     @cached_property
     def state(self) -> State:
         return State(self.module, self.others)
-
-
-@dataclass
-class Trace:
-    steps: list[Step] = field(default_factory=list)
-    error: Exception | None = None
-    failed_in: str = ""
-    result: Any = None  # with tensors that have no values
-    escaped: list[int] = field(default_factory=list)  # the tensors that outlived the call
-    written: list[Any] = field(default_factory=list)  # the numbers that it left behind
-    options: list[int] = field(default_factory=list)  # for each value that it read, how many could be made up
-    looked_at_length: bool = False
-    attends_in_checkpoint: bool = False
-    draws_on_host: bool = False
-    draws_when_gathered: bool = False
-    draws_when_trusted: bool = False
-    bytes_made: dict[str, int] = field(default_factory=dict)  # by module
-    attends: set[str] = field(default_factory=set)
-    mixes: set[tuple[str, str]] = field(default_factory=set)  # the modules that call halo or scan, and for what
 
 
 @private.uncompiled

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from seqpar.models.arguments import Shard, Shards
-from seqpar.models.follow import Fault, Findings, follow
+from seqpar.models.follow import follow
 from seqpar.models.functions import Communicates
 from seqpar.models.lengths import HUGE
-from seqpar.models.trace import Subject, Trace, trace
+from seqpar.models.records import Fault, Findings, Trace
+from seqpar.models.trace import Subject, trace
 
 # The tokens of each sequence in a call: one, and a second for the keys of cross attention.
 Lengths = tuple[int, ...]

@@ -14,10 +14,10 @@ from seqpar.errors import SeqparError
 from seqpar.layout import Layout, agree_once, is_consecutive
 from seqpar.models.arguments import Shard, Shards, dims_of_size, guesses, tensors_in, with_tensors
 from seqpar.models.flex import flex_with_a_hook
-from seqpar.models.follow import Fault
 from seqpar.models.modules.intercept import Intercept
 from seqpar.models.modules.shared import Margins
 from seqpar.models.planner import Planner
+from seqpar.models.records import Fault
 from seqpar.models.trace import Subject, Tracer
 from seqpar.models.verify import Verdict
 

@@ -30,9 +30,10 @@ from seqpar.models.arguments import (
     tensors_in,
     with_tensors,
 )
-from seqpar.models.follow import Fault, ratio
+from seqpar.models.follow import ratio
 from seqpar.models.functions import Untraceable, users_line
 from seqpar.models.planner import Planner
+from seqpar.models.records import Fault
 from seqpar.models.shapes import ShapeOnly, Spec, result_like
 from seqpar.models.trace import Subject, Tracer
 from seqpar.models.transformers.interface import attend_gathered, attend_on_shards

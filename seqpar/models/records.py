@@ -1,0 +1,78 @@
+"""What the verifier writes down: the steps of a trace, and what following them has found."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from seqpar.models.arguments import Shard, Shards
+
+
+class Seen(NamedTuple):
+    """A tensor in a step. Those that the trace did not make, such as weights, have the number -1."""
+
+    number: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Step(NamedTuple):
+    op: Any  # an operator, or a word for something else
+    args: tuple
+    kwargs: dict
+    operands: list[Seen]
+    results: list[Seen]
+    module: str
+    line: str
+    note: Any = None
+
+
+@dataclass
+class Trace:
+    steps: list[Step] = field(default_factory=list)
+    error: Exception | None = None
+    failed_in: str = ""
+    result: Any = None  # with tensors that have no values
+    escaped: list[int] = field(default_factory=list)  # the tensors that outlived the call
+    written: list[Any] = field(default_factory=list)  # the numbers that it left behind
+    options: list[int] = field(default_factory=list)  # for each value that it read, how many could be made up
+    looked_at_length: bool = False
+    attends_in_checkpoint: bool = False
+    draws_on_host: bool = False
+    draws_when_gathered: bool = False
+    draws_when_trusted: bool = False
+    bytes_made: dict[str, int] = field(default_factory=dict)  # by module
+    attends: set[str] = field(default_factory=set)
+    mixes: set[tuple[str, str]] = field(default_factory=set)  # the modules that call halo or scan, and for what
+
+
+class Fault(NamedTuple):
+    """Why a module cannot run on a shard."""
+
+    module: str
+    kind: Literal["mixes", "length", "unknown", "dims"]  # "dims": the guess at the token dims may be wrong
+    reason: str
+    matters: bool = False  # it reaches the call's result, rather than only a log or a cache
+
+
+class Faulty(Exception):
+    pass
+
+
+@dataclass
+class Findings:
+    outputs: Shards = ()
+    # The tokens of the arguments and results of each gathered module.
+    boundaries: dict[str, tuple[Shards, Shards]] = field(default_factory=dict)
+    token_draws: set[Any] = field(default_factory=set)  # the functions that draw numbers for each token
+    sample_draws: set[tuple] = field(default_factory=set)  # the calls that draw for a whole sample
+    positions: set[str] = field(default_factory=set)  # the lines at which it numbers its tokens
+    changed_inputs: set[int] = field(default_factory=set)
+    masks_attention: bool = False  # attention gets a tensor besides q, k, v and weights
+    # Only in a wrapped module:
+    has_margins: bool = False
+    has_bare_halo: bool = False  # one with no apply=
+    calls_flex: bool = False
+    shared: set[tuple[int, int]] = field(default_factory=set)  # the margins of attention's keys
+    shared_dropout: set[Shard] = field(default_factory=set)
+    whole_keys: set[int] = field(default_factory=set)  # the lengths of keys that hold no tokens of a rank's own
