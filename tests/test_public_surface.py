@@ -86,7 +86,7 @@ def test_the_public_surface_is_the_recorded_one():
 def test_the_manual_has_every_public_name_and_argument():
     words = {word for page in (ROOT / "docs").glob("*.md") for word in re.findall(r"\w+", page.read_text())}
     lines = [line for line in surface() if line.startswith("seqpar.")]
-    assert {name for line in lines for name in re.findall(r"\w+", re.split("[=)]", line)[0])} - words == {"kwargs"}
+    assert {name for line in lines for name in re.findall(r"\w+", re.split("[=)]", line)[0])} - words <= {"kwargs"}
 
 
 if __name__ == "__main__":
