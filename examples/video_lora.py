@@ -2,7 +2,7 @@
 
 torchrun --nproc-per-node 2 examples/video_lora.py
 
-For a real model, load it with `from_pretrained`, and take the latents from its VAE and the prompt from its text encoder.
+Load a real model with `from_pretrained`, and take the latents from its VAE and the prompt from its text encoder.
 """
 
 import torch
