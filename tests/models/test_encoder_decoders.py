@@ -101,16 +101,14 @@ def test_both_sequences_and_the_position_biases_are_split(pool, family):
 
 def _with(mesh, family, feature):
     stock = build(family)
+    batch = two_sequences(stock, 29, True)
     if feature == "LoRA":
         from peft import LoraConfig, get_peft_model
 
         modules = ["q", "v"] if family == "T5" else ["q_proj", "v_proj"]
         task = None if family == "Whisper" else "SEQ_2_SEQ_LM"
         stock = get_peft_model(stock, LoraConfig(task, r=2, target_modules=modules, init_lora_weights=False))
-    model, batch = (
-        seqpar.parallelize(copy.deepcopy(stock), feature == "save_memory", mesh=mesh),
-        two_sequences(stock, 29, True),
-    )
+    model = seqpar.parallelize(copy.deepcopy(stock), feature == "save_memory", mesh=mesh)
     if "checkpointing" in feature:
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": "reentrant" in feature})
     if feature == "compiled":

@@ -45,7 +45,7 @@ def attend(
     if (q_shape := q.shape)[0] != k.shape[0] or k.shape[:3] != v.shape[:3]:
         return None
     runner.journal.under_checkpoint |= runner.memo.setdefault("autograd", autograd_state()) != autograd_state()
-    options = {"dropout_p": dropout_p, "scale": scale}
+    options: dict[str, Any] = {"dropout_p": dropout_p, "scale": scale}
     local = partial(function or F.scaled_dot_product_attention, enable_gqa=enable_gqa, **options)
     if placed.dim < 2:  # the attention runs along another axis, such as time
         if k.shape[placed.dim] != q_shape[placed.dim]:

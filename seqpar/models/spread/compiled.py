@@ -47,12 +47,13 @@ class CompiledBlock:
             self._traced = with_recompile_limit(traced, _GRAPHS)
         given, runner = tensors_in((args, kwargs)), spread_in((args, kwargs))[0].runner
         runner.keep_alike()
+        failures: tuple[type[Exception], ...] = NotInAGraph, *dynamo_errors()
         try:
             with no_modes(), torch.compiler.set_stance("default"):
                 stand_ins = {id(x): _stand_in(x) for x in given if type(x) is SpreadTensor}
                 shown, named = with_tensors((args, kwargs), [stand_ins.get(id(x), x) for x in given])
                 result = self._traced(*shown, **named)
-        except (NotInAGraph, *dynamo_errors()) as error:
+        except failures as error:
             if self.options.get("fullgraph"):
                 raise
             self.is_eager = True
@@ -118,7 +119,8 @@ def _lower(graph: GraphModule, xs: list[Any], options: dict[str, Any]) -> tuple[
     for node in graph.graph.nodes:
         if node.op == "get_attr" or "set_grad_enabled" in str(node.target):
             raise NotInAGraph("it has an autograd.Function, a checkpoint or a block with no gradients")
-    runner, places = replace(spread_in(xs)[0].runner, in_graph=True, mirrors=[]), []
+    runner = replace(spread_in(xs)[0].runner, in_graph=True, mirrors=[])
+    places: list[tuple | None] = []
 
     def on_shards(*local: Any) -> list[Tensor]:
         pairs = zip(local, xs, strict=True)

@@ -7,7 +7,7 @@ rules, the placement that its operands need and the one that its results have.
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -182,8 +182,8 @@ def _decide(op: Operation, has: Placements, shapes: list[torch.Size], rank: int)
             raise NeedsAllTokens(f"{name} mixes tokens")
         return _Local(along(label, lead)[:-1], [None], is_partial=True)
     # Of queries and keys, the queries stay.
-    *needs, placed = along(*min(kept, key=lambda pair: list(names[-1]).index(pair[0])))
-    assert placed is not None
+    *needs, result = along(*min(kept, key=lambda pair: list(names[-1]).index(pair[0])))
+    placed = cast(Placement, result)
     # A norm's statistics may be empty.
     gives = [placed if shape[: placed.dim + 1] == op.shape[: placed.dim + 1] else None for shape in shapes]
     if name in ("split", "split_with_sizes", "unsafe_split"):

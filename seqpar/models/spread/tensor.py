@@ -118,7 +118,7 @@ class Runner:
 
     @property
     def group(self) -> ProcessGroup:
-        return cast(ProcessGroup, self.mesh.sp_group)
+        return self.mesh.sp_group
 
     def spread(self, local: Tensor, placement: Placement, spec: Spec | None = None) -> SpreadTensor:
         """`local` itself becomes the result, so nothing else may refer to it."""
@@ -297,7 +297,8 @@ def _cross_entropy(runner: Runner, input: Tensor, target: Tensor, **options: Any
     if placed is None or placed.dim == 1 or input.ndim < 2 or target.is_floating_point() or is_old:
         return None
     by_token = placed._replace(dim=max(placed.dim - 1, 0))
-    losses = F.cross_entropy(shard_of(input), runner.local(target, by_token), **options | {"reduction": "none"})
+    options["reduction"] = "none"
+    losses = F.cross_entropy(shard_of(input), runner.local(target, by_token), **options)
     losses, target = runner.moved(losses, by_token, None), runner.local(target, None)
     if reduction != "mean":
         return losses if reduction == "none" else losses.sum()
