@@ -112,7 +112,7 @@ class Trainer(transformers.Trainer):
                 )
             self._has_inference_engine |= not training and self.deepspeed is None
         elif training and not self.is_fsdp_enabled and self.model is model:
-            forget_preparation(model)
+            forget_preparation(model)  # type: ignore[arg-type]
         return super()._wrap_model(model, training, dataloader)
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> DataLoader:
