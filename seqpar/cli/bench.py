@@ -23,7 +23,9 @@ DEFAULT_NPROC = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--suite", action="append", choices=SUITES, help="repeatable; default: all but step")
+    parser.add_argument(
+        "--suite", action="append", choices=SUITES, help="repeatable; default: all but recurrent, scan and step"
+    )
     parser.add_argument(
         "--shape", action="append", type=_shape, metavar="B,S,N,Nkv", help="in place of the suite's own"
     )

@@ -15,6 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from seqpar.errors import SeqparError
 from seqpar.mesh import check_sizes
+from seqpar.parallel.scan import RECURRENCE
 from seqpar.tools.plan.advice import advice, is_out_of_memory
 from seqpar.train.config_file import load_config, recipes
 from seqpar.train.data.sources import all_sources
@@ -114,7 +115,8 @@ def _show_steps(job: "Run", console: Console) -> None:
             if job.mesh.sp_size > 1:
                 status += f"  sent {decimal(metrics['bytes_sent'])}"
                 for kind, route in sorted({(k, r) for k, routes in metrics["routes"].items() for r in routes} - told):
-                    job.say(f"step {metrics['step']}: attention ({kind}) takes the route {route}")
+                    what = kind if kind == RECURRENCE else f"attention ({kind})"
+                    job.say(f"step {metrics['step']}: {what} takes the route {route}")
                     told.add((kind, route))
             progress.update(task, advance=1, description=status)
             if not live:

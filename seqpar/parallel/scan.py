@@ -21,6 +21,7 @@ from seqpar.partition.pieces import Piece, Recurrence, batches_of, pieces_of, pr
 from seqpar.partition.runs import Runs, index_of
 from seqpar.partition.spans import spans, split_evenly
 
+RECURRENCE = "a recurrence"  # its kind in a count of the traffic
 _ROUTES = "auto", "heads", "state"
 
 
@@ -68,7 +69,7 @@ def scan(
         shape = Recurrence(heads, tensors[0].shape[3], tensors[values].shape[3], width)
         choose = partial(prefers_state, _pieces(layout, len(tensors[0])), shape, mesh.device.type, mesh.ring_size > 1)
         route = "state" if heads < mesh.sp_size or memo(layout, ("scan", shape, len(tensors[0])), choose) else "heads"
-    note_route("a recurrence", "state" if route == "state" else "heads")
+    note_route(RECURRENCE, "state" if route == "state" else "heads")
     if values is not None and route == "state":
         return _by_state(fn, tensors, weights, values, layout)
     if heads < mesh.sp_size:  # some rank would have no head

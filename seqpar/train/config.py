@@ -44,7 +44,7 @@ def _typed(value: Any) -> Any:
     return value
 
 
-Text = Annotated[str, Field(minread_length=1)]
+Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(lambda x: [x] if isinstance(x, str) else [] if x is None else x)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Length = Annotated[int, BeforeValidator(read_length)]

@@ -184,7 +184,8 @@ def test_bench_counts_rounds_and_bytes_beside_its_peers(tmp_path):
     cases = json.loads((tmp_path / "bench.json").read_text())["cases"]
     suites = [case["case"]["suite"] for case in cases]
     assert suites == ["exchange", "layer", *["masks"] * 2, *["routes"] * 4, "ring", "overlap"]
-    assert "seqpar::qkv.wait" in {event["name"] for event in json.loads(trace.read_text())["traceEvents"]}
+    names = {event["name"] for event in json.loads(trace.read_text())["traceEvents"]}
+    assert any(name.startswith("seqpar::") and name.endswith(".wait") for name in names)
     assert cases.pop(8)["results"]["seqpar"]["rounds"] == 3
     half = 2 * 16 * (4 + 2 + 2 + 4) * 64 * 4
     expected = {

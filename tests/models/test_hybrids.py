@@ -28,10 +28,11 @@ SETTINGS = {
 }
 
 
-def build(family):
+def build(family, **settings):
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {family}")
     config = shrink(AutoConfig.for_model(family, **SETTINGS.get(family, {})))
+    config.update(settings)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").float().train()
     with torch.no_grad():
         for parameter in model.parameters():

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import signal
+import warnings
 from pathlib import Path
 
 import pytest
@@ -46,7 +47,9 @@ def train(_, path, *overrides, stop_after=None, crash_after=None, say=lambda tex
 
     disable_progress_bar()
     taken = []
-    with Run(load_config(str(path), overrides), say) as run:
+    with Run(load_config(str(path), overrides), say) as run, warnings.catch_warnings():
+        # The curve would be right, and every rank would hold all logits.
+        warnings.filterwarnings("error", ".* starts again with whole tensors")
         if run.finished:
             return "finished"
         run.load()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from seqpar._compat.deepspeed import MARKERS
 from seqpar._compat.torch import global_hook_tables, hook_tables, uncompiled
 from seqpar._compat.transformers import ATTENTION_NAME, attention_name
 from seqpar._runtime.agreement import Summary, agree
@@ -34,7 +35,7 @@ from seqpar.models.transformers.masks import LayerMask
 from seqpar.models.transformers.mixers import has_mixers
 from seqpar.models.transformers.passes import Pass
 from seqpar.models.transformers.samples import sample_batch
-from seqpar.models.transformers.sharded import NeedsWholeTensors
+from seqpar.models.transformers.sharded import Marker, NeedsWholeTensors
 from seqpar.parallel.options import Options
 
 
@@ -129,6 +130,10 @@ class ParallelModel:
         if self._entry is None or vars(trunk).get("forward") is not self._entry:
             self.changes.around(trunk, "forward", self._enter_trunk)
             self._entry = trunk.forward
+        for module in (*self.anatomy.spine(), *self.anatomy.parts().values()):  # ZeRO-3 may have started since
+            for name in MARKERS:
+                if isinstance(vars(module).get(name), type):
+                    self.changes.set(module, name, Marker(vars(module)[name]))
 
     def _refresh(self) -> bool:
         """Whether anything has changed that the plan rests on."""

@@ -112,6 +112,18 @@ class Sharded(Tensor):
         return first.dispatcher.call_function(func, args, kwargs)
 
 
+class Marker:
+    """Stands for an engine's autograd function that only marks a place in backward, and so may be given a shard."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+
+    def apply(self, x: Tensor) -> Tensor:
+        if isinstance(x, Sharded) and x.is_local():
+            return Sharded.of(self.function.apply(x.local), x.shard, x.cut_by, x.dispatcher)
+        return self.function.apply(made_whole(x))
+
+
 def made_whole(tree: Any) -> Any:
     return mapped(lambda x: x.whole() if isinstance(x, Tensor) and hasattr(type(x), "whole") else x, tree)  # type: ignore[attr-defined]
 

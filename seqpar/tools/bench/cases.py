@@ -52,6 +52,8 @@ SUITES = {
     "ring": [Case("ring", 1, 8192, 4, 2, ring=None), Case("ring", 1, 8192, 1, 1, ring=None)],
     "hybrid": [Case("hybrid", 1, 8192, 4, 4, ring=2)],
     "overlap": [Case("overlap", 1, 4096, 16, 16)],
+    "recurrent": [Case("recurrent", 1, 4096, 8, 4)],
+    "scan": [Case("scan", 1, 4096, 8, 4)],
     "step": [
         Case("step", 1, 12288, 8, 2, memory="default"),
         Case("step", 1, 12288, 8, 2, memory="keep_attention"),
@@ -59,5 +61,5 @@ SUITES = {
         Case("step", 1, 12288, 8, 2, memory="save_memory"),
     ],
 }
-# On a CPU these take minutes, so they run only when named.
-SLOW = ("step",)
+# These build transformers' models, which takes up to minutes on a CPU, so they run only when named.
+SLOW = "recurrent", "scan", "step"

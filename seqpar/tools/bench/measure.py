@@ -66,6 +66,10 @@ def measure(
         from seqpar.tools.bench.models import Models
 
         builders = Models(case, mesh, dtype).builders()
+    elif case.suite in ("recurrent", "scan"):
+        from seqpar.tools.bench.recurrences import Recurrences
+
+        builders = Recurrences(case, mesh, head_size, dtype).builders()
     else:
         builders = Contenders(case, mesh, head_size, dtype).builders(routes)
     for name, build in builders.items():
@@ -153,7 +157,7 @@ def watch_memory(device: torch.device) -> Callable[[], int | None]:
 
 def _traffic(step: Contender, rank: int) -> Result:
     """Watch one untimed step call torch.distributed."""
-    result, all_to_all, batch = Result(), dist.all_to_all_single, dist.batch_isend_irecv
+    result, all_to_all, batch, all_gather = Result(), dist.all_to_all_single, dist.batch_isend_irecv, dist.all_gather
 
     def watch_all_to_all(
         output: Tensor, input: Tensor, output_split_sizes: Any = None, input_split_sizes: Any = None, **kwargs: Any
@@ -172,6 +176,12 @@ def _traffic(step: Contender, rank: int) -> Result:
         result.bytes_to_peers += sum(operation.tensor.nbytes for operation in operations if operation.op is dist.isend)
         return batch(operations)
 
-    with mock.patch.multiple(dist, all_to_all_single=watch_all_to_all, batch_isend_irecv=watch_batch):
+    def watch_all_gather(outputs: list[Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result.rounds += 1
+        result.bytes_to_peers += input.nbytes * (len(outputs) - 1)
+        return all_gather(outputs, input, *args, **kwargs)
+
+    watchers = {"all_to_all_single": watch_all_to_all, "batch_isend_irecv": watch_batch, "all_gather": watch_all_gather}
+    with mock.patch.multiple(dist, **watchers):
         step()
     return result

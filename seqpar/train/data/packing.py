@@ -10,7 +10,7 @@ import numpy as np
 from seqpar.errors import SeqparError
 from seqpar.train.config import Data
 from seqpar.train.data.tally import Tally
-from seqpar.train.data.tokens import REAL, START, TARGET, Piece
+from seqpar.train.data.tokens import REAL, START, TARGET, Encoded
 
 # Best fit chooses among this many rows' worth of documents at a time, so that its memory does not grow with the data.
 # The rows depend on these numbers, and checkpoints on the rows.
@@ -26,7 +26,7 @@ class Packer:
         self.used, self.largest, self.digest = 0, 0, hashlib.blake2b(digest_size=16)
         self._length, self._cut, self._spelled = 0, False, False  # of the present document
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: Encoded) -> None:
         if piece.first:
             self._length, self._cut, self._spelled = 0, False, False
         if piece.spelled and not self._spelled:
@@ -43,7 +43,7 @@ class Packer:
     def finish(self) -> None:
         self._end_row()
 
-    def _fitted(self, piece: Piece) -> Piece | None:
+    def _fitted(self, piece: Encoded) -> Encoded | None:
         """In a later row, an answer would be learned without its prompt."""
         if self.too_long == "split":
             return piece
@@ -58,7 +58,7 @@ class Packer:
         self.tally.note("lost tokens", count=int(np.count_nonzero(piece.flags[:, self.seq_len * stays :])))
         return kept if stays else None
 
-    def _place(self, piece: Piece) -> None:
+    def _place(self, piece: Encoded) -> None:
         if piece.example and self.used + len(piece) > self.seq_len:
             self._end_row()
         done = 0
@@ -69,12 +69,12 @@ class Packer:
             self._lay(_part(piece, done, done + size), opens)
             done += size
 
-    def _note_cut(self, piece: Piece) -> None:
+    def _note_cut(self, piece: Encoded) -> None:
         if not self._cut:
             self._cut = True
             self.tally.note("cut examples" if piece.example else "cut texts", piece.where)
 
-    def _lay(self, piece: Piece, opens: bool) -> None:
+    def _lay(self, piece: Encoded, opens: bool) -> None:
         place = slice(self.used, self.used + len(piece))
         self.ids[:, place], self.flags[:, place] = piece.ids, piece.flags
         if opens or self.used == 0:  # nothing before it predicts it
@@ -104,11 +104,11 @@ class BestFitPacker(Packer):
         super().__init__(data, lanes, ids_file, flags_file, tally)
         least, most = _WINDOW_TOKENS
         self.window = max(min(max(_WINDOW_ROWS * self.seq_len, least), most), 8 * self.seq_len)
-        self._open: Piece | None = None  # what is left of a document whose end is still to come
-        self._waiting: list[Piece] = []
+        self._open: Encoded | None = None  # what is left of a document whose end is still to come
+        self._waiting: list[Encoded] = []
         self._held = 0
 
-    def _place(self, piece: Piece) -> None:
+    def _place(self, piece: Encoded) -> None:
         if self._open is not None:
             ids, flags = (
                 np.concatenate([getattr(x, name) for x in (self._open, piece)], 1) for name in ("ids", "flags")
@@ -125,7 +125,7 @@ class BestFitPacker(Packer):
     def finish(self) -> None:
         self._write(final=True)
 
-    def _wait(self, piece: Piece) -> None:
+    def _wait(self, piece: Encoded) -> None:
         self._waiting.append(replace(piece, where="", ids=piece.ids.copy(), flags=piece.flags.copy()))
         self._held += max(len(piece), 64)  # a tiny document takes more memory than its tokens
         if self._held >= self.window:
@@ -167,5 +167,5 @@ def best_fit(lengths: list[int], size: int) -> list[list[int]]:
     return rows
 
 
-def _part(piece: Piece, start: int, end: int) -> Piece:
+def _part(piece: Encoded, start: int, end: int) -> Encoded:
     return replace(piece, ids=piece.ids[:, start:end], flags=piece.flags[:, start:end])

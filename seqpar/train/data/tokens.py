@@ -20,7 +20,7 @@ REAL, START, TARGET = 1, 2, 4
 
 
 @dataclass
-class Piece:
+class Encoded:
     """A document's tokens, or some of a long plain one's. A pair has two lanes, and its shorter side is padded."""
 
     where: str
@@ -35,10 +35,10 @@ class Piece:
         return self.ids.shape[1]
 
 
-def _piece(passage: Passage, ids: Any, targets: Any, *, example: bool, spelled: bool = False) -> Piece:
+def _piece(passage: Passage, ids: Any, targets: Any, *, example: bool, spelled: bool = False) -> Encoded:
     ids = np.asarray(ids, np.int32)[None]
     flags = np.broadcast_to(REAL + TARGET * np.asarray(targets), ids.shape).astype(np.uint8)
-    return Piece(passage.where, ids, flags, example, passage.first, passage.last, spelled)
+    return Encoded(passage.where, ids, flags, example, passage.first, passage.last, spelled)
 
 
 class Encoder:
@@ -55,9 +55,9 @@ class Encoder:
         self.control = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
         self.size = max(tokenizer.get_vocab().values()) + 1
 
-    def encode(self, passages: Sequence[Passage]) -> tuple[list[Piece], Tally]:
+    def encode(self, passages: Sequence[Passage]) -> tuple[list[Encoded], Tally]:
         """The tally has what was skipped or left out, and why."""
-        pieces: list[Piece] = []
+        pieces: list[Encoded] = []
         tally = Tally()
         for plain, group in groupby(passages, _is_plain):
             if plain:
@@ -70,7 +70,7 @@ class Encoder:
     def _tokenize(self, text: str | list[str], **options: bool) -> Any:
         return self.tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False, **options)
 
-    def _plain(self, passages: list[Passage], tally: Tally) -> Iterator[Piece]:
+    def _plain(self, passages: list[Passage], tally: Tally) -> Iterator[Encoded]:
         # A text that merely mentions "<|endoftext|>" must not get that token.
         encoded = self._tokenize([passage.text for passage in passages], split_special_tokens=not self.keeps_special)
         for passage, body in zip(passages, encoded["input_ids"], strict=True):
@@ -91,7 +91,7 @@ class Encoder:
             closes &= not (self.closing and passage.text.rstrip().endswith(self.tokenizer.eos_token))
         return self.opening * opens, self.closing * closes
 
-    def _example(self, passage: Passage, tally: Tally) -> Piece | None:
+    def _example(self, passage: Passage, tally: Tally) -> Encoded | None:
         if passage.chat is not None:
             return self._chat(passage, tally)
         if passage.ids is not None:
@@ -105,7 +105,7 @@ class Encoder:
         targets = np.concatenate([np.zeros(len(opening), bool), targets, np.ones(len(closing), bool)])
         return _piece(passage, opening + ids + closing, targets, example=True, spelled=self._spells(passage))
 
-    def _ready(self, passage: Passage, ids: np.ndarray, tally: Tally) -> Piece | None:
+    def _ready(self, passage: Passage, ids: np.ndarray, tally: Tally) -> Encoded | None:
         if len(wrong := ids[(ids < 0) | (ids >= self.size)]):
             raise SeqparError(
                 f"{passage.where} has the token id {wrong[0]}, but the tokenizer's run from 0 to {self.size - 1}. "
@@ -117,7 +117,7 @@ class Encoder:
         masked = passage.targets is not None
         return _piece(passage, ids, passage.targets if masked else True, example=masked)
 
-    def _chat(self, passage: Passage, tally: Tally) -> Piece | None:
+    def _chat(self, passage: Passage, tally: Tally) -> Encoded | None:
         chat = passage.chat
         assert chat is not None
         # Once the template has run, nothing tells a quoted "<|im_end|>" from a real one.
@@ -131,14 +131,14 @@ class Encoder:
         ids, targets = self._marked(text_in(passage.where, "the chat", text), spans, as_text=False)
         return _piece(passage, ids, targets, example=True)
 
-    def _pair(self, passage: Passage, other: Passage, tally: Tally) -> Piece | None:
+    def _pair(self, passage: Passage, other: Passage, tally: Tally) -> Encoded | None:
         if (chosen := self._example(passage, tally)) is None or (rejected := self._example(other, tally)) is None:
             return None
         if np.array_equal(chosen.ids, rejected.ids):
             tally.note("tied", passage.where)
             return None
         shape = 2, max(len(chosen), len(rejected))
-        pair = Piece(passage.where, np.zeros(shape, np.int32), np.zeros(shape, np.uint8), example=True)
+        pair = Encoded(passage.where, np.zeros(shape, np.int32), np.zeros(shape, np.uint8), example=True)
         for lane, side in enumerate((chosen, rejected)):
             pair.ids[lane, : len(side)], pair.flags[lane, : len(side)] = side.ids[0], side.flags[0]
         pair.spelled = chosen.spelled or rejected.spelled

@@ -14,14 +14,16 @@ from itertools import chain, islice
 from seqpar.errors import SeqparError
 from seqpar.train.data.records import Passage
 from seqpar.train.data.tally import Tally
-from seqpar.train.data.tokens import Encoder, Piece
+from seqpar.train.data.tokens import Encoded, Encoder
 
 BATCH = 2**17  # characters
 _MOST_WORKERS = 16
 _encoder: Encoder  # in a worker
 
 
-def encoded(passages: Iterable[Passage], encoder: Encoder, workers: int | None) -> Iterator[tuple[list[Piece], Tally]]:
+def encoded(
+    passages: Iterable[Passage], encoder: Encoder, workers: int | None
+) -> Iterator[tuple[list[Encoded], Tally]]:
     batches = _batches(passages)
     first = list(islice(batches, 4))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -75,5 +77,5 @@ def _begin(encoder: Encoder, parent: int) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
 
 
-def _encode(batch: list[Passage]) -> tuple[list[Piece], Tally]:
+def _encode(batch: list[Passage]) -> tuple[list[Encoded], Tally]:
     return _encoder.encode(batch)
