@@ -1,6 +1,8 @@
 """Check every causal and masked language model of the installed transformers at a tiny size, and write the table.
 
 torchrun --standalone --nproc-per-node 2 dev/sweep_models.py [--output docs/architectures.md] [MODEL_TYPE ...]
+
+With model types, only their rows of the table are written again.
 """
 
 import argparse
@@ -27,6 +29,16 @@ MAX_PARAMETERS = 60_000_000
 LENGTH, LONG = 24, 258
 # Each has its save_memory and its ring, and runs in training mode.
 MODES = {"training": (False, 1), "save_memory": (replace(LEAN, tile_loss=8, tile_layers=8), 1), "ring": (False, 2)}
+_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8}
+# Where a default config lacks a part of the released models, or its sizes depend on each other. These apply once it is
+# shrunk.
+SETTINGS = {
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "qwen4_exp": _INDEXER | {"indexer_compress_ratio": 4},
+    "zamba": {"layers_block_type": ["hybrid", "linear_attention", "hybrid"]},
+}
 
 
 def build(model_type: str, class_name: str, causal: bool) -> torch.nn.Module:
@@ -35,9 +47,7 @@ def build(model_type: str, class_name: str, causal: bool) -> torch.nn.Module:
     if not isinstance(config, model_class.config_class):
         config = config.get_text_config()
     config = shrink(config)
-    if model_type in ("granitemoehybrid", "lfm2", "lfm2_moe"):  # their default configs have one kind of layer only
-        other = "conv" if model_type.startswith("lfm2") else config.layer_types[0]
-        config.layer_types = [other, "full_attention"]
+    config.update(SETTINGS.get(model_type.removesuffix("_text"), {}))
     if hasattr(config.get_text_config(), "num_kv_shared_layers") and not config.get_text_config().num_kv_shared_layers:
         config = transformers.AutoConfig.for_model(model_type)
         config = config if isinstance(config, model_class.config_class) else config.get_text_config()
@@ -80,8 +90,8 @@ def judge(model_type: str, class_name: str, causal: bool) -> tuple[str, ...]:
         return "could not be built", *[""] * len(MODES), f"{type(error).__name__} with no seqpar involved"
     result, note = checked(model, False, 1, None)
     if result == "WRONG":  # rounding may put a number on the other side of a kink, or of a top-k
-        result, note = checked(model.double(), False, 1, None)
-        note += "; in float64"
+        again, said = checked(model.double(), False, 1, None)
+        result, note = (again, f"{said}; in float64") if again == "exact" else (result, note)
     if result != "exact":
         return result, *[""] * len(MODES), note
     ids, mask = ordinary_tokens(model.config, (2, LENGTH)), torch.arange(LENGTH) < torch.tensor([[LENGTH], [15]])
@@ -146,6 +156,8 @@ def main() -> int:
                 rows.append((model_type, class_name, *judge(model_type, class_name, causal)))
                 if mesh.sp_rank == 0:
                     print(*rows[-1], sep=" | ", flush=True)
+    if args.model_types and args.output and args.output.exists():
+        rows += [row for row in rows_of(args.output.read_text()) if row[0] not in args.model_types]
     counts = Counter(row[2] for row in rows)
     summary = ", ".join(f"{count} {result}" for result, count in counts.most_common())
     if mesh.sp_rank == 0:
@@ -153,6 +165,11 @@ def main() -> int:
         if args.output:
             args.output.write_text(page(rows, summary, mesh.sp_size))
     return int(any(result in ("WRONG", "fails") for row in rows for result in row[2:-1]))
+
+
+def rows_of(text: str) -> list[tuple[str, ...]]:
+    lines = [line[2:-2].split(" | ", 3 + len(MODES)) for line in text.splitlines() if line.startswith("| `")]
+    return [(kind.strip("`"), name.strip("`"), *rest) for kind, name, *rest in lines]
 
 
 def page(rows: list[tuple[str, ...]], summary: str, ranks: int) -> str:
@@ -167,7 +184,7 @@ columns are a padded batch in training mode: as it is, with `save_memory` in til
 "Keeps" is what the first rank saves for backward at {LONG - 2} tokens, as a share of what one device saves. For a model
 with convolutions or recurrences, a packed batch is compared with each document run alone.
 "Could not be built" means that the shrunken model does not train on one process either; it says nothing about the real
-one. To write this page again:
+one. The command below writes this page again. With model types added, it writes only their rows.
 
 ```sh
 torchrun --standalone --nproc-per-node {ranks} dev/sweep_models.py --output docs/architectures.md

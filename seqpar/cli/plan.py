@@ -118,6 +118,8 @@ def run(args: argparse.Namespace) -> int:
         f"{cluster.host_memory / 1e9:g} GB of host memory, {args.tflops:g} TFLOP/s, {args.node_link:g} GB/s within a "
         f"node of {cluster.per_node}, {args.network:g} GB/s between nodes and {args.host_link:g} GB/s to the host."
     )
+    if planner.clock.recurrences:
+        console.print("Recurrences are taken to run in fla's or mamba-ssm's kernels. transformers' own keep far more.")
     if args.output:
         console.print(f"Wrote choice 1 to {args.output}. Check its data.files and output.", soft_wrap=True)
     return 0
@@ -153,7 +155,7 @@ def _table(options: list["Option"]) -> Table:
         "  working memory": lambda o: size(o.footprint.working),
         "GB on the host": lambda o: size(o.footprint.host),
         "sequences per step": lambda o: str(o.config.train.batch_size),
-        "attention's routes": lambda o: ", ".join(o.cost.routes) if o.choice.sp > 1 else "-",
+        "routes": lambda o: ", ".join(o.cost.routes) if o.choice.sp > 1 else "-",
         "GB sent per step": lambda o: size(o.cost.sent),
         "seconds per step": lambda o: f"{o.cost.seconds:,.2f}",
         "tokens per second": lambda o: f"{o.cost.tokens_per_second:,.0f}",

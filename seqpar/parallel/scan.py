@@ -23,6 +23,8 @@ from seqpar.partition.spans import spans, split_evenly
 
 RECURRENCE = "a recurrence"  # its kind in a count of the traffic
 _ROUTES = "auto", "heads", "state"
+# What a model's choice of attention's route means for its recurrences.
+ROUTE_BESIDE = {"ulysses": "heads", "halo": "state", "ring": "state"}
 
 
 @uncompiled
@@ -65,8 +67,7 @@ def scan(
     if mesh.sp_size == 1:
         return _by_documents(plain, tensors, weights, layout)
     if values is not None and route == "auto":
-        width = sum(x.shape[2:].numel() for x in (*tensors, tensors[values]))
-        shape = Recurrence(heads, tensors[0].shape[3], tensors[values].shape[3], width)
+        shape = shape_of(tensors, values)
         choose = partial(prefers_state, _pieces(layout, len(tensors[0])), shape, mesh.device.type, mesh.ring_size > 1)
         route = "state" if heads < mesh.sp_size or memo(layout, ("scan", shape, len(tensors[0])), choose) else "heads"
     note_route(RECURRENCE, "state" if route == "state" else "heads")
@@ -75,6 +76,14 @@ def scan(
     if heads < mesh.sp_size:  # some rank would have no head
         return layout.shard(_by_documents(plain, [layout.gather(x, 1) for x in tensors], weights, layout), 1)
     return _by_heads(plain, tensors, weights, heads, layout)
+
+
+def shape_of(tensors: Sequence[Tensor], values: int | None) -> Recurrence:
+    """One that is not linear has no state to pass."""
+    heads = max(x.shape[2] if x.ndim > 2 else 1 for x in tensors)
+    width = sum(x.shape[2:].numel() for x in (*tensors, tensors[values or 0]))
+    keys, size = (0, 0) if values is None else (tensors[0].shape[3], tensors[values].shape[3])
+    return Recurrence(heads, keys, size, width)
 
 
 def _describe(xs: Sequence[Tensor], layout: Layout, weights: Sequence[Any], values: int | None, route: str) -> Summary:

@@ -12,7 +12,7 @@ from transformers import AutoConfig
 import seqpar
 from seqpar import SeqparWarning
 from seqpar.memory import Settings
-from seqpar.models.transformers import indexed
+from seqpar.models.transformers import indexed, recurrent
 from seqpar.tools.check.compare import any_loss
 from seqpar.tools.check.shrink import shrink
 from tests.integrations.families import assert_same_gradients, assert_same_step, text, twins
@@ -20,7 +20,8 @@ from tests.parallel.test_masks import Sizes
 from tests.pool import Ranks
 
 RECURRENT = ["qwen3_5_text", "qwen3_next", "kimi_linear", "nemotron_h", "lfm2", "jamba", "minimax", "mamba", "mamba2"]
-INDEXED = ["deepseek_v32", "glm_moe_dsa"]
+RECURRENT += ["zaya"]
+INDEXED = ["deepseek_v32", "glm_moe_dsa", "qwen4_text"]
 FAMILIES = [*RECURRENT, *INDEXED, "gemma4_text", "gemma3n_text", "llama4_text"]
 SETTINGS = {
     "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
@@ -90,6 +91,34 @@ def _packed(mesh, family, route):
 @pytest.mark.sample(6)
 def test_packed_documents_equal_separate_runs(pool, family, ranks, route):
     pool.run(ranks, _packed, family, route)
+
+
+def _dynamic(mesh):
+    from transformers.models.inkling2_loop.modeling_inkling2_loop import dynamic_causal_conv1d_fn as stock
+
+    layout = seqpar.Layout(23, doc_lens=[9, 2, 12], mesh=mesh)
+    x, static, own = (torch.randn(*shape, requires_grad=True) for shape in ((2, 6, 23), (4, 6), (2, 23, 3, 4)))
+    site = mock.Mock(layout_of=lambda tokens: layout)
+    got = layout.gather(recurrent.dynamic_convolution(site, stock, layout.shard(x, 2), static, layout.shard(own, 1)), 1)
+    documents = zip(x.split([9, 2, 12], 2), own.split([9, 2, 12], 1), strict=True)
+    torch.testing.assert_close(got, torch.cat([stock(a, static, b) for a, b in documents], 1))
+
+
+@pytest.mark.skipif("inkling2_loop_text" not in transformers.CONFIG_MAPPING, reason="this transformers lacks it")
+def test_a_convolution_with_weights_for_each_token_keeps_documents_apart(pool):
+    pool.run(Ranks(4, ring=2), _dynamic)
+
+
+def _hooked(mesh):
+    model, stock = twins(build("zaya"), mesh)
+    for each in (model, stock):
+        each.model.layers[0].self_attn.qkv_proj.q_proj.register_forward_hook(lambda _, __, y: y + y.roll(5, 1))
+    with pytest.warns(SeqparWarning, match="qkv_proj"):
+        assert_same_step(model, stock, mesh, text(length=24))
+
+
+def test_a_hook_inside_a_chain_of_convolutions_still_sees_all_tokens(pool):
+    pool.run(2, _hooked)
 
 
 def saved_bytes(model, batch):

@@ -4,11 +4,12 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import GPT2Config, LlamaConfig, MistralConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, LlamaConfig, MistralConfig
 
 import seqpar
 from seqpar.cli import main
 from seqpar.memory.offloading import Offloader
+from seqpar.tools.check.shrink import shrink
 from seqpar.tools.plan import advice, runs
 from seqpar.tools.plan.cluster import Arrangement, Cluster
 from seqpar.tools.plan.pretend import Ledger, fake_job
@@ -39,9 +40,8 @@ def plan(tmp_path, capsys):
 
 
 def _real_peak(mesh, config, ring):
-    from transformers import LlamaForCausalLM
-
-    model = seqpar.parallelize(LlamaForCausalLM(llama(8)), memory_settings(config), mesh=mesh.arranged(ring)).train()
+    model = AutoModelForCausalLM.from_config(runs.architecture_of(config))
+    model = seqpar.parallelize(model, memory_settings(config), mesh=mesh.arranged(ring)).train()
     ids = torch.zeros(1, config.data.seq_len).long()
     with RealLedger() as ledger:
         model(ids[:, :8], labels=ids[:, :8]).loss.backward()
@@ -62,6 +62,59 @@ def test_four_fake_layers_predict_the_tensors_of_eight_real_ones(pool, tmp_path,
     used = option.footprint
     assert used.kept + used.working == pytest.approx(pool.run(2, _real_peak, option.config, ring)[0], rel=0.1)
     assert used.state == 16 * sum(p.numel() for p in planner.tracer.whole.parameters())
+
+
+def deep(family, folder):
+    """Twelve layers in the family's own pattern."""
+    config = shrink(AutoConfig.for_model(family))
+    kinds = {
+        "qwen3_5_text": ["linear_attention"] * 3 + ["full_attention"],
+        "qwen3_next": ["linear_attention"] * 3 + ["full_attention"],
+        "lfm2": ["conv", "conv", "full_attention"],
+    }.get(family, config.layer_types)
+    settings = {name: x for name, x in config.to_dict().items() if not isinstance(x, list)}
+    settings |= {"num_hidden_layers": 12, "layer_types": (kinds * 12)[:12], "max_position_embeddings": 4096}
+    type(config).from_dict(settings).save_pretrained(folder)
+    seqpar.destroy()
+    return runs.starting_run(str(folder), [], on_cpu=True)[0]
+
+
+@pytest.mark.parametrize("memory", ["none", "save"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next", "mamba2", "deepseek_v32"])
+@pytest.mark.sample(1)
+def test_a_hybrids_first_layers_predict_all_of_them(tmp_path, family, memory):
+    config, choice = deep(family, tmp_path), Arrangement(2, 1, 1, "ddp", memory)
+    with fake_job(2):
+        planner = Search(config, runs.architecture_of(config), Cluster(2, 1e9, cpu=True))
+        assert planner.tracer.traced == 4
+        few = planner.option(choice, 2048).footprint
+        planner.tracer.traced = 12
+        assert few.total == pytest.approx(planner.option(choice, 2048).footprint.total, rel=0.05)
+
+
+@pytest.mark.parametrize("memory", ["none", "save"])
+@pytest.mark.sample(1)
+def test_a_plan_of_convolutions_and_attention_has_the_tensors_of_a_real_pass(pool, tmp_path, memory):
+    config = deep("lfm2", tmp_path)
+    with fake_job(2):
+        planner = Search(config, runs.architecture_of(config), Cluster(2, 1e9, cpu=True))
+        option = planner.option(Arrangement(2, 1, 1, "ddp", memory), 2048)
+    used = option.footprint
+    assert used.kept + used.working == pytest.approx(pool.run(2, _real_peak, option.config, 1)[0], rel=0.1)
+
+
+def test_a_recurrent_layer_is_not_timed_as_attention(tmp_path):
+    config = deep("qwen3_5_text", tmp_path)
+    with fake_job(2):
+        clock = Search(config, runs.architecture_of(config), Cluster(2, 1e9, cpu=True)).clock
+    assert (clock.windows, sum(clock.recurrences.values())) == ({None: 3}, 9)
+    choice = Arrangement(2, 1, 1, "ddp", "none")
+    heads, state = (
+        clock.cost(choice, choice.applied_to(runs.starting_run(str(tmp_path), [route], on_cpu=True)[0], 2048), 1)
+        for route in ("parallel.route=ulysses", "parallel.route=halo")
+    )
+    assert (heads.routes[-1], state.routes[-1]) == ("heads", "state")
+    assert state.sent < heads.sent / 2
 
 
 def test_a_window_is_planned_on_its_own_route(tmp_path):

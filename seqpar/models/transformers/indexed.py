@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from seqpar._compat.torch import is_fake
 from seqpar._runtime.changes import Changes
 from seqpar.layout import Layout, runs_by_rank
 from seqpar.mesh import Mesh
@@ -21,7 +22,9 @@ from seqpar.parallel.options import Options
 from seqpar.partition.pieces import pieces_of
 from seqpar.partition.spans import blocks
 
-PREPARE, SELECT, MASK = "prepare_indexer_keys", "select_indexer_tokens", "build_attention_mask_from_topk"
+MASK = "build_attention_mask_from_topk"
+# An indexer hands its keys to one of these, alone or to be pooled in blocks, and its scores to the one beside it.
+_STEPS = {"prepare_indexer_keys": "select_indexer_tokens", "prepare_compression_groups": "select_compression_indices"}
 # The scores that exist at one time.
 _CPU_SCORES, _DEVICE_SCORES = 1 << 22, 1 << 28
 
@@ -31,43 +34,49 @@ class _HasKeys(Exception):
 
 
 def is_indexer(module: nn.Module) -> bool:
-    return hasattr(module, "index_topk") and {PREPARE, SELECT} <= set(
-        inspect.unwrap(type(module).forward).__code__.co_names
-    )
+    return _preparation(module) is not None
+
+
+def _preparation(module: nn.Module) -> str | None:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return next((name for name, then in _STEPS.items() if code and {name, then} <= set(code.co_names)), None)
 
 
 def _file_of(indexer: nn.Module) -> dict[str, Any]:
     return vars(sys.modules[inspect.unwrap(type(indexer).forward).__module__])
 
 
-def keys_of(indexer: nn.Module, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Tensor:
-    """The indexer's own code, as far as its keys."""
+@torch.no_grad()
+def keys_of(indexer: nn.Module, forward: Callable[..., Any], kwargs: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+    """The indexer's own code, as far as its keys. With them come the options of their preparation."""
 
-    def stop(keys: Tensor, *_: Any, **__: Any) -> None:
-        raise _HasKeys(keys)
+    def stop(keys: Tensor, _: Any, **options: Any) -> None:
+        raise _HasKeys(keys, {name: x for name, x in options.items() if name not in kwargs})
 
     with Changes() as changes:
-        changes.set(_file_of(indexer), PREPARE, stop)
+        changes.set(_file_of(indexer), str(_preparation(indexer)), stop)
         try:
             return forward(**kwargs)
         except _HasKeys as found:
-            return found.args[0]
+            return found.args[0], found.args[1]
 
 
+@torch.no_grad()
 def pick(indexer: Any, forward: Callable[..., Any], kwargs: dict[str, Any], layout: Layout) -> Tensor:
     """[B, S_local, k]. The indexer's own code scores a tile of one document's queries at a time, against its keys."""
-    keys, file = layout.gather(keys_of(indexer, forward, kwargs), 1), _file_of(indexer)
-    prepare, real, rows = file[PREPARE], layout.padding_mask, layout.doc_lens or ((layout.seq_len,),)
+    (keys, options), file, prepare = keys_of(indexer, forward, kwargs), _file_of(indexer), str(_preparation(indexer))
+    keys, real, rows = layout.gather(keys, 1), layout.padding_mask, layout.doc_lens or ((layout.seq_len,),)
     real = keys.new_ones(keys.shape[:2], dtype=torch.bool) if real is None else real.to(keys.device)
-    picked = keys.new_empty(len(keys), layout.local_len, indexer.index_topk, dtype=torch.int32)
+    heads, picked = getattr(indexer, "n_heads", None) or getattr(indexer, "index_n_heads", 1), keys[:0]
     given = {name: x for name, x in kwargs.items() if name != "attention_mask" and not name.startswith("cu_seq")}
     for row, tokens, at, document in pieces_of(
         runs_by_rank(layout)[layout.mesh.sp_rank], rows * (len(keys) // len(rows))
     ):
         span = slice(row, row + 1), slice(document.start, document.stop)
         counts = F.pad(real[span].cumsum(1), (1, 0))  # the mask in the form that the indexer reads
-        own = prepare(keys[span], counts)
-        for tile in blocks(range(len(tokens)), _tile(keys, getattr(indexer, "n_heads", 1) * len(document))):
+        own = file[prepare](keys[span], counts, **options)
+        tiles = blocks(range(len(tokens)), _tile(keys, heads * len(document)))
+        for tile in tiles[:1] if is_fake(keys) else tiles:  # for `seqpar plan`, one tile stands for all
             place = slice(at + tile.start, at + tile.stop)
 
             def cut(x: Any, row: int = row, place: slice = place) -> Any:
@@ -75,9 +84,11 @@ def pick(indexer: Any, forward: Callable[..., Any], kwargs: dict[str, Any], layo
                 return x[min(row, len(x) - 1), None, place] if has_tokens else x
 
             with Changes() as changes:
-                changes.set(file, PREPARE, lambda *_, own=own, **__: own)
+                changes.set(file, prepare, lambda *_, own=own, **__: own)
                 seen = counts[:, : tokens.start - document.start + tile.stop + 1]
                 found = forward(**mapped(cut, given), attention_mask=seen)[0]
+            if not len(picked):
+                picked = found.new_empty(len(keys), layout.local_len, found.shape[1])
             picked[row, place] = torch.where(found < 0, found, found + document.start)
     return picked
 
@@ -106,6 +117,9 @@ def attend_picked(
     def everything(q: Tensor, picked: Tensor, *compressed: Tensor) -> Tensor:
         k, v = expand(*(layout.gather(x, 2) for x in compressed))
         size = _tile(q, len(q) * length * (q.shape[1] if isinstance(options.kernel, OwnAttention) else 1))
+        if is_fake(q) and size < q.shape[2]:
+            first = checkpoint(tile, q[:, :, :size], k, v, picked[:, :size], use_reentrant=False)
+            return torch.cat([first, first.new_empty(*q.shape[:2], q.shape[2] - size, first.shape[3])], 2)
         tiles = zip(q.split(size, 2), picked.split(size, 1), strict=True)
         return torch.cat([checkpoint(tile, part, k, v, own, use_reentrant=False) for part, own in tiles], 2)
 
@@ -113,4 +127,5 @@ def attend_picked(
 
 
 def _tile(x: Tensor, scores_per_query: int) -> int:
-    return max((_CPU_SCORES if x.device.type == "cpu" else _DEVICE_SCORES) // scores_per_query, 1)
+    on_cpu = x.device.type == "cpu" and not is_fake(x)
+    return max((_CPU_SCORES if on_cpu else _DEVICE_SCORES) // scores_per_query, 1)

@@ -15,25 +15,29 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from seqpar._compat.torch import backward_pass_number, is_fake, next_node_number
+from seqpar._compat.torch import backward_pass_number, is_fake, next_node_number, no_modes
 from seqpar._compat.tracing import all_eager
+from seqpar._compat.transformers import belongs_to_an_engine
 from seqpar._runtime.changes import Changes
 from seqpar.layout import Layout
+from seqpar.memory.tiles import hooks_inside
 from seqpar.models.apply import autograd_state, resume_in_backward
 from seqpar.models.arguments import tensors_in
+from seqpar.models.shapes import ShapeOnly, Spec
 from seqpar.models.state import package_of
 from seqpar.models.trace import Tracer
 from seqpar.models.transformers import indexed, recurrent
 from seqpar.models.transformers.batch import by_name
 from seqpar.models.transformers.interface import NOT_FOR_ATTENTION, SPARE_MASK
 from seqpar.models.transformers.masks import LayerMask
+from seqpar.parallel.halo import halo
 from seqpar.parallel.options import Options
-from seqpar.parallel.scan import scan
+from seqpar.parallel.scan import ROUTE_BESIDE, scan
 
 # The layout has the documents already.
 _LEFT_OUT = NOT_FOR_ATTENTION | {SPARE_MASK, "cu_seqlens"}
+_LIBRARIES = "torch", "transformers", "peft", "seqpar"
 _STATES = "initial_state", "initial_states", "output_final_state", "return_final_states", "return_last_state"
-_SCAN_ROUTES = {"ulysses": "heads", "halo": "state", "ring": "state"}
 
 
 @cache
@@ -45,7 +49,10 @@ def _files_of(kind: type) -> tuple[dict[str, Any], ...]:
 
 
 def has_mixers(module: nn.Module) -> bool:
-    return any(_files_of(cast(Any, type(each))) or recurrent.is_lightning(each) for each in module.modules())
+    return any(
+        _files_of(cast(Any, type(each))) or recurrent.is_lightning(each) or recurrent.reach_of(each)
+        for each in module.modules()
+    )
 
 
 class Mixers:
@@ -77,7 +84,7 @@ class Mixers:
         return None if self.tracer else self.layout if tokens == self.layout.local_len else self.whole
 
     def scan(self, fn: Callable[..., Any], *tensors: Tensor, values: int | None = None, **options: Any) -> Tensor:
-        route = "auto" if values is None else _SCAN_ROUTES.get(self.how.route, "auto")
+        route = "auto" if values is None else ROUTE_BESIDE.get(self.how.route, "auto")
         fn = partial(_like_a_fused_kernel, values) if is_fake(tensors[0]) else fn
         return scan(fn, *tensors, layout=self.layout_of(tensors[0].shape[1]), values=values, route=route, **options)
 
@@ -97,6 +104,8 @@ class Mixers:
             for module in self._modules:
                 if recurrent.is_lightning(module):
                     changes.around(module, "forward", own, partial(self._lightning, module))
+                elif recurrent.reach_of(module) and _is_stock_inside(module):
+                    changes.around(module, "forward", own, partial(self._slide, module))
                 elif indexed.is_indexer(module):
                     changes.around(module, "forward", own, partial(self._pick, module))
                 elif hasattr(module, "expand_kv") and hasattr(module, "indexer"):
@@ -116,13 +125,23 @@ class Mixers:
     def _lightning(self, module: nn.Module, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return recurrent.lightning(self, module, *args, **kwargs)
 
+    def _slide(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        window = recurrent.Window(module, forward, by_name(module, args, kwargs))
+        x = window.input
+        if self.tracer is None:
+            return window.results(halo(x, self.layout_of(x.shape[1]), 1, before=window.reach, apply=window))
+        self.tracer.trace.draws_when_trusted = True  # an adapter's dropout
+        with no_modes():
+            width = window(ShapeOnly(Spec.of(x).resized((len(x), window.reach + 2, x.shape[2])))).shape[2]
+        return window.results(self.tracer.exchange("a convolution", [x], 1, (), x, width))
+
     def _pick(self, indexer: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
         kwargs = by_name(indexer, args, kwargs)
         self._has_picked = True
         if self.tracer is None:
             return indexed.pick(indexer, forward, kwargs, self.layout_of(kwargs["hidden_states"].shape[1]))
-        keys = indexed.keys_of(indexer, forward, kwargs)
-        return self.tracer.exchange("an indexer", [keys], 1, (), keys, indexer.index_topk, torch.int32)
+        keys, _ = indexed.keys_of(indexer, forward, kwargs)
+        return self.tracer.exchange("an indexer", [keys], 1, (), keys, getattr(indexer, "index_topk", 2), torch.int32)
 
     def _expand(self, stock: Callable[..., Any], /, *compressed: Tensor) -> Any:
         self._expanded = *(made := stock(*compressed)), stock, compressed
@@ -154,6 +173,12 @@ def _follows_an_indexer(layer: nn.Module) -> bool:
 def _is_stock(file: dict[str, Any], name: str) -> bool:
     """A function of the user's under the same name may do anything."""
     return name in file and package_of(file[name]) in ("transformers", "kernels")
+
+
+def _is_stock_inside(module: nn.Module) -> bool:
+    """The verifier does not look into a sliding window, so one with code of the user's is left to be gathered."""
+    is_known = all(package_of(inspect.unwrap(each.forward)) in _LIBRARIES for each in module.modules())
+    return is_known and all(map(belongs_to_an_engine, hooks_inside(module)))
 
 
 def _like_a_fused_kernel(values: int | None, *tensors: Tensor | None, **state: Any) -> Any:

@@ -39,6 +39,26 @@ def convolution(
     return halo(hidden_states, place.layout_of(hidden_states.shape[2]), 2, before=before, apply=apply)
 
 
+def dynamic_convolution(
+    place: Site,
+    stock: Callable[..., Tensor],
+    hidden_states: Tensor,
+    static_weight: Tensor,
+    dynamic_weights: Tensor,
+    **named: Any,
+) -> Tensor:
+    """Each token has weights of its own, [B, S, heads, width], which travel with it as more channels."""
+    channels, shape = hidden_states.shape[1], dynamic_weights.shape[2:]
+
+    def apply(wide: Tensor) -> Tensor:
+        x, weights = wide[..., :channels].mT.to(hidden_states.dtype), wide[:, shape[1] - 1 :, channels:]
+        y = stock(x, static_weight, weights.unflatten(2, shape).to(dynamic_weights.dtype), **named)
+        return F.pad(y, (0, shape.numel()))  # a trace takes the result to be as wide as the input
+
+    both = torch.cat([hidden_states.mT, dynamic_weights.flatten(2)], 2)
+    return halo(both, place.layout_of(both.shape[1]), 1, before=shape[1] - 1, apply=apply)[..., :channels]
+
+
 def delta_rule(
     place: Site,
     stock: Callable[..., Any],
@@ -108,6 +128,7 @@ def unfused(place: Site, stock: Callable[..., Any], *args: Any, **kwargs: Any) -
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "causal_conv1d_fn": convolution,
+    "dynamic_causal_conv1d_fn": dynamic_convolution,
     "torch_chunk_gated_delta_rule": delta_rule,
     "chunk_kimi_delta_attention": delta_rule,
     "mamba2_chunk_scan": mamba2,
@@ -115,6 +136,36 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "mamba2_split_conv1d_scan_combined": unfused,
     "mamba_inner_fn": unfused,
 }
+
+
+def reach_of(module: nn.Module) -> int:
+    """For a module that pads its own input for a chain of convolutions, how many earlier tokens it reads; else 0."""
+    reach = vars(module).get("conv_kernel_size")
+    if not reach or not type(module).__module__.startswith("transformers.models."):
+        return 0
+    chain = [each for each in module.children() if isinstance(each, nn.Conv1d) and each.padding == (0,)]
+    # Zeros before a document must still be zeros where they reach the first convolution.
+    has_bias = any(isinstance(each, nn.Linear) and each.bias is not None for each in module.modules())
+    return reach if not has_bias and reach == sum((x.kernel_size[0] - 1) * x.dilation[0] for x in chain) else 0
+
+
+class Window:
+    """Such a module as a sliding window for `halo`, with its results side by side in one tensor."""
+
+    def __init__(self, module: nn.Module, forward: Callable[..., Any], kwargs: dict[str, Any]) -> None:
+        self.reach, self._forward, self._kwargs = reach_of(module), forward, kwargs
+        self._shapes: list[torch.Size] = []
+        x, mask = kwargs["hidden_states"], kwargs.get("conv_mask")
+        self.input = x if mask is None else x * mask[..., None].to(x.dtype)
+
+    def __call__(self, wide: Tensor) -> Tensor:
+        made = self._forward(**self._kwargs | {"hidden_states": wide, "conv_mask": None})
+        self._shapes = [x.shape[2:] for x in made]
+        return torch.cat([x[:, self.reach :].flatten(2) for x in made], 2)
+
+    def results(self, y: Tensor) -> tuple[Tensor, ...]:
+        parts = y.split([shape.numel() for shape in self._shapes], 2)
+        return tuple(x.unflatten(2, shape) for x, shape in zip(parts, self._shapes, strict=True))
 
 
 def is_lightning(module: nn.Module) -> bool:

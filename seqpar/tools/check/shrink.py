@@ -18,16 +18,16 @@ _AT_MOST = {
     "moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank o_lora_rank",
     HEAD_SIZE: "head_dim d_head kv_channels v_head_dim global_head_dim swa_head_dim swa_v_head_dim linear_key_head_dim "
     "linear_value_head_dim linear_head_dim index_head_dim attention_head_dim mamba_d_state ssm_state_size state_size "
-    "hidden_size_per_layer_input mamba_chunk_size chunk_size",
-    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
+    "hidden_size_per_layer_input mamba_chunk_size chunk_size indexer_head_dim",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim indexer_budget",
     # Windows must be shorter than the sequences that are tried, or they would hide nothing.
     6: "sliding_window attention_chunk_size local_attention attention_window_size sliding_window_size "
     "index_topk floor_scale",
     EXPERTS: "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num linear_num_key_heads "
-    "linear_num_value_heads linear_num_heads index_n_heads swa_num_attention_heads",
+    "linear_num_value_heads linear_num_heads index_n_heads indexer_n_heads swa_num_attention_heads",
     2: "num_experts_per_tok num_experts_per_token moe_topk moe_top_k moe_k top_k_experts swa_num_key_value_heads",
     1: "n_group num_group topk_group first_k_dense_replace num_dense_layers n_groups mamba_n_groups "
-    "moe_layer_start_index",
+    "moe_layer_start_index num_expert_group",
     0: "num_nextn_predict_layers num_mtp_layers",
     VOCAB: "vocab_size vocab_size_per_layer_input entity_vocab_size encoder_hash_byte_group_vocab",
 }
@@ -94,7 +94,7 @@ def _is_token(name: str) -> bool:
 
 def _reconcile(small: dict[str, Any]) -> None:
     """Settings that must fit the new sizes."""
-    for name in ("quantization_config", "dtype", "torch_dtype", "qk_head_dim"):
+    for name in ("quantization_config", "dtype", "torch_dtype", "qk_head_dim", "hybrid_layer_ids", "index_layers"):
         small.pop(name, None)
     if small.get("qk_rope_head_dim") and small.get("head_dim"):
         small["head_dim"] = small["qk_rope_head_dim"] if "kv_lora_rank" in small else small["head_dim"]

@@ -79,6 +79,8 @@ class Ledger(TorchDispatchMode):
                 return self._note(on_shapes(func, *args, **kwargs))
         if func is aten.cat.out and is_fake(kwargs["out"]):
             return kwargs["out"]
+        if func is aten._grouped_mm.default and is_fake(args[0]):  # torch knows its shape in bfloat16 alone
+            return self._note(args[0].new_empty(_grouped_shape(*args, **kwargs)))
         if in_fake_mode():  # DTensor is working out a shape
             return func(*args, **kwargs)
         tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
@@ -106,6 +108,11 @@ class Ledger(TorchDispatchMode):
         if grew:
             self.peak = max(self.peak, self.held())
         return result
+
+
+def _grouped_shape(a: Tensor, b: Tensor, offs: Tensor | None = None, *_: Any, **__: Any) -> tuple[int, ...]:
+    groups = (len(offs),) if a.ndim == b.ndim == 2 and offs is not None else a.shape[:1] if a.ndim == b.ndim else ()
+    return *groups, a.shape[-2], b.shape[-1]
 
 
 class FusedKernel:

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 from seqpar.kernels import Mask
 from seqpar.memory.settings import checkpoint_of
 from seqpar.models.transformers.anatomy import Anatomy
+from seqpar.parallel.scan import ROUTE_BESIDE
 from seqpar.partition.division import Holdings
 from seqpar.partition.heads import split_heads
 from seqpar.partition.order import shard_runs
+from seqpar.partition.pieces import Recurrence, pieces_of, prefers_state
 from seqpar.partition.routes import Route, Widths, choose, routes
 from seqpar.partition.runs import in_every_row
 from seqpar.partition.spans import split_evenly
@@ -21,6 +23,7 @@ from seqpar.train.prepare import memory_settings
 
 # A backward pass costs two forward ones, and half as much again in a fused attention kernel.
 _DENSE, _ATTENTION = 3.0, 3.5
+_NO_ATTENTION = "linear_attention", "conv", "moe", "mlp"
 _RERUNS = {"off": 0.0, "keep_attention": 0.0, "layers": 1.0, "two_level": 1.5}
 
 
@@ -37,10 +40,13 @@ class Cost:
 class Clock:
     def __init__(self, tracer: MemoryTracer) -> None:
         self.tracer, text, model = tracer, tracer.text, tracer.whole
-        self.heads = text.num_attention_heads
+        self.recurrences = tracer.recurrences()
+        self.heads = getattr(text, "num_attention_heads", None) or max((x.heads for x in self.recurrences), default=1)
         self.kv_heads = getattr(text, "num_key_value_heads", None) or self.heads
         self.head_size = getattr(text, "head_dim", None) or text.hidden_size // self.heads
-        self.windows = _windows(text, tracer.layers)
+        kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * tracer.layers
+        self.indexed = kinds.count("indexed_attention") if tracer.has_mixers else 0
+        self.windows = _windows(text, [kind for kind in kinds if not self.indexed or kind != "indexed_attention"])
         experts = next(
             (n for name in ("num_local_experts", "num_experts", "n_routed_experts") if (n := getattr(text, name, 0))), 1
         )
@@ -55,6 +61,7 @@ class Clock:
         cluster, train, settings = self.tracer.cluster, config.train, memory_settings(config)
         length, layers, width = config.data.seq_len, self.tracer.layers, 2 if train.dtype == "bfloat16" else 4
         tokens, reruns = train.micro_batch_size * length / choice.sp, _RERUNS[checkpoint_of(settings)]
+        reruns = min(reruns, 1) if self.tracer.has_mixers else reruns
         share = split_heads(self.heads, self.kv_heads, choice.ulysses)[0]
         member = tokens * choice.ulysses
 
@@ -76,6 +83,20 @@ class Clock:
             in_member = min(in_member, max(route.sent)) if route.name == "ring" else max(route.sent)
             exchanged += repeats * in_member
             passed += count * (1 + reruns / 3) * (max(route.sent) - in_member)
+        taken = [_route(call, window, config.parallel.route).name for window in self.windows]
+        for shape, count in self.recurrences.items():
+            name, size = _scan(call, shape, width, config.parallel.route, "cpu" if cluster.cpu else "device")
+            dense += count * 6 * tokens * shape.heads * shape.keys * shape.values * (_DENSE + reruns) / cluster.flops
+            fetched += count * (2 + reruns) * size
+            taken.append(name)
+        if self.indexed:  # each query meets every key under a mask, and is run again by its tile and by its call
+            text, pairs = self.tracer.text, self.indexed * tokens * length
+            indexer = getattr(text, "index_n_heads", 0) * getattr(text, "index_head_dim", 0) * (1 + reruns)
+            size = getattr(text, "qk_head_dim", self.head_size) + getattr(text, "v_head_dim", self.head_size)
+            attention += pairs * (2 * self.heads * size * (_ATTENTION + 2 + reruns) + indexer) / cluster.flops
+            compressed = getattr(text, "kv_lora_rank", 0) or self.kv_heads * size
+            fetched += self.indexed * (3 + reruns) * tokens * (choice.sp - 1) * compressed * width
+            taken.append("gathered keys")
         others = 1 - 1 / cluster.devices
         if choice.engine == "fsdp":
             each_pass, each_step = others * ((2 + (reruns > 1) / 2) * width * self.parameters + 4 * self.trained), 0.0
@@ -93,8 +114,7 @@ class Clock:
         passes = -(-train.batch_size // (train.micro_batch_size * choice.dp))
         seconds = passes * one_pass + max(each_step / link(cluster.devices) - work * 2 / 3, 0)
         sent = passes * (exchanged + passed + fetched + each_pass) + each_step
-        taken = dict.fromkeys(_route(call, window, config.parallel.route).name for window in self.windows)
-        return Cost(sent, seconds, train.batch_size * length / seconds, tuple(taken))
+        return Cost(sent, seconds, train.batch_size * length / seconds, tuple(dict.fromkeys(taken)))
 
 
 class _Cost(NamedTuple):
@@ -119,8 +139,22 @@ def _route(call: _Cost, window: int | None, wanted: str) -> Route:
     return next((route for name, route in found.items() if name == wanted), cheapest)
 
 
-def _windows(text: Any, layers: int) -> Counter[int | None]:
-    """The number of layers with each window."""
-    window = getattr(text, "sliding_window", None)
-    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * layers
-    return Counter(window if kind == "sliding_attention" else None for kind in kinds)
+@lru_cache(maxsize=256)
+def _scan(call: _Cost, shape: Recurrence, number_bytes: int, wanted: str, device: str) -> tuple[str, float]:
+    """A recurrence's route, and the bytes that a rank sends in its forward pass."""
+    shards = shard_runs(split_evenly(call.length, call.sp), None, call.sp // call.ring)
+    pieces = [pieces_of(runs, [[call.length]] * call.rows) for runs in shards]
+    route = ROUTE_BESIDE.get(wanted) if shape.keys else "heads"
+    if route == "state" or (
+        not route and (shape.heads < call.sp or prefers_state(pieces, shape, device, call.ring > 1))
+    ):
+        states = max(sum(piece.goes_on for piece in own) for own in pieces) * shape.heads
+        return "state", 4 * states * shape.keys * (shape.keys + shape.values) * (call.sp - 1)
+    return "heads", number_bytes * shape.width * call.rows * call.length * (call.sp - 1) / call.sp**2
+
+
+def _windows(text: Any, kinds: list[str]) -> Counter[int | None]:
+    """The number of attention layers with each window. One in chunks is taken as a window of their size."""
+    sizes = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+    attending = [kind for kind in kinds if kind not in _NO_ATTENTION and hasattr(text, "num_attention_heads")]
+    return Counter(getattr(text, sizes.get(kind, ""), None) for kind in attending)
