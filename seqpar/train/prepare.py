@@ -14,6 +14,7 @@ from seqpar.mesh import Mesh
 from seqpar.models.graph.auto import compile_blocks
 from seqpar.models.parallelize import parallelize
 from seqpar.models.transformers.anatomy import Anatomy
+from seqpar.models.transformers.indexed import is_indexer
 from seqpar.train.config import Config, Lora
 
 
@@ -61,12 +62,15 @@ def freeze(model: Any, names: list[str]) -> None:
 def add_lora(model: Any, lora: Lora) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
-    blocks = set(Anatomy(model).stack.modules())
+    blocks = set(Anatomy(model).stack.modules()) - _beyond_adapters(model)
     linear = {name: m for name, m in model.named_modules() if m in blocks and type(m) in (nn.Linear, Conv1D)}
     for target in lora.targets:
         if not any(name.endswith(f".{target}") for name in linear):
             known = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
-            raise SeqparError(f"model.lora.targets names {target}, no linear layer of the blocks. Use some of {known}.")
+            raise SeqparError(
+                f"model.lora.targets names {target}, no linear layer of the blocks that LoRA can train. Use some of "
+                f"{known}."
+            )
     chosen = [name for name in linear if not lora.targets or name.endswith(tuple(f".{t}" for t in lora.targets))]
     settings = LoraConfig(
         r=lora.rank,
@@ -77,3 +81,23 @@ def add_lora(model: Any, lora: Lora) -> None:
         task_type="CAUSAL_LM",
     )
     inject_adapter_in_model(settings, model, low_cpu_mem_usage=True)
+
+
+def _beyond_adapters(model: Any) -> set[nn.Module]:
+    """An indexer gets no gradient, and a state-space mixer reads some of its layers' weights without calling them."""
+    found = {inner for module in model.modules() if is_indexer(module) for inner in module.modules()}
+    mixers = [dict(module.named_children()) for module in model.modules() if hasattr(module, "A_log")]
+    names = ["dt_proj", *["out_proj"] * (bool(mixers) and _peft_refuses(model.config, "out_proj"))]
+    return found | {children[name] for children in mixers for name in names if name in children}
+
+
+def _peft_refuses(architecture: Any, name: str) -> bool:
+    from peft import LoraConfig, inject_adapter_in_model
+
+    probe: Any = nn.ModuleDict({name: nn.Linear(1, 1, device="meta")})
+    probe.config = architecture
+    try:
+        inject_adapter_in_model(LoraConfig(target_modules=[name]), probe, low_cpu_mem_usage=True)
+    except ValueError:
+        return True
+    return False

@@ -30,6 +30,17 @@ ENVIRONMENT = os.environ | {
 }
 
 
+@pytest.fixture(autouse=True)
+def signals_reach_the_jobs():
+    """Under nohup, or in a shell's background, these are ignored, and a job would inherit that."""
+    ignored = [number for number in (signal.SIGHUP, signal.SIGINT) if signal.getsignal(number) == signal.SIG_IGN]
+    for number in ignored:
+        signal.signal(number, lambda *_: None)
+    yield
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)
+
+
 def run(*command, status=0):
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=ENVIRONMENT, timeout=300)
     assert result.returncode == status, result.stdout + result.stderr
