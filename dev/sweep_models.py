@@ -37,6 +37,7 @@ SETTINGS = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "qwen4_exp": _INDEXER | {"indexer_compress_ratio": 4},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "zamba": {"layers_block_type": ["hybrid", "linear_attention", "hybrid"]},
 }
 

@@ -20,11 +20,12 @@ from tests.parallel.test_masks import Sizes
 from tests.pool import Ranks
 
 RECURRENT = ["qwen3_5_text", "qwen3_next", "kimi_linear", "nemotron_h", "lfm2", "jamba", "minimax", "mamba", "mamba2"]
-RECURRENT += ["zaya"]
+RECURRENT += ["zaya", "recurrent_gemma"]
 INDEXED = ["deepseek_v32", "glm_moe_dsa", "qwen4_text"]
 FAMILIES = [*RECURRENT, *INDEXED, "gemma4_text", "gemma3n_text", "llama4_text"]
 SETTINGS = {
     "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+    "recurrent_gemma": {"num_hidden_layers": 2, "block_types": ["recurrent", "attention"]},
     "gemma4_text": {"num_kv_shared_layers": 10},
 }
 

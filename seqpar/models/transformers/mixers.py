@@ -50,7 +50,10 @@ def _files_of(kind: type) -> tuple[dict[str, Any], ...]:
 
 def has_mixers(module: nn.Module) -> bool:
     return any(
-        _files_of(cast(Any, type(each))) or recurrent.is_lightning(each) or recurrent.reach_of(each)
+        _files_of(cast(Any, type(each)))
+        or recurrent.is_lightning(each)
+        or recurrent.reach_of(each)
+        or recurrent.GATED in vars(type(each))
         for each in module.modules()
     )
 
@@ -102,8 +105,13 @@ class Mixers:
                 through = self._mask if name == indexed.MASK else partial(self._mix, recurrent.FUNCTIONS[name])
                 changes.set(file, name, partial(own, through, file[name]))
             for module in self._modules:
+                for inner in recurrent.padded_convolutions(module):
+                    through = partial(recurrent.padded_convolution, self, before=inner.kernel_size[0] - 1)
+                    changes.around(inner, "forward", own, through)
                 if recurrent.is_lightning(module):
                     changes.around(module, "forward", own, partial(self._lightning, module))
+                elif recurrent.GATED in vars(type(module)):
+                    changes.around(module, recurrent.GATED, own, partial(recurrent.gated, self))
                 elif recurrent.reach_of(module) and _is_stock_inside(module):
                     changes.around(module, "forward", own, partial(self._slide, module))
                 elif indexed.is_indexer(module):

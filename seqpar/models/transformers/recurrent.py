@@ -138,6 +138,32 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+GATED = "_rnn_scan"  # the method of a gated linear recurrence, in which each channel has one number as its state
+
+
+def gated(
+    place: Site, stock: Callable[..., Any], hidden_states: Tensor, recurrent_gate: Tensor, reset: Tensor, **named: Any
+) -> tuple[Tensor, Any]:
+    if named.get("recurrent_states") is not None:
+        return stock(hidden_states, recurrent_gate, reset, **named)
+
+    def kernel(x: Tensor, gate: Tensor) -> Tensor:
+        return stock(x, gate, x.new_zeros((), dtype=torch.bool), **named)[0]
+
+    return place.scan(kernel, hidden_states, recurrent_gate * ~reset), None
+
+
+def padded_convolutions(module: nn.Module) -> list[nn.Conv1d]:
+    """Those before a gated recurrence. They pad both ends, and `module` drops what comes after its last token."""
+    is_block = any(hasattr(each, GATED) for each in module.children())
+    found = [each for each in module.children() if is_block and type(each) is nn.Conv1d]
+    return [x for x in found if (x.padding, x.dilation, x.stride) == ((x.kernel_size[0] - 1,), (1,), (1,))]
+
+
+def padded_convolution(place: Site, stock: Callable[..., Tensor], x: Tensor, *, before: int) -> Tensor:
+    return halo(x, place.layout_of(x.shape[2]), 2, before=before, apply=lambda x: stock(x)[..., before : x.shape[2]])
+
+
 def reach_of(module: nn.Module) -> int:
     """For a module that pads its own input for a chain of convolutions, how many earlier tokens it reads; else 0."""
     reach = vars(module).get("conv_kernel_size")
