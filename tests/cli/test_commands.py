@@ -210,7 +210,8 @@ def test_bench_counts_rounds_and_bytes_beside_its_peers(tmp_path):
         assert "DeepSpeed" in case["results"] or "pip install" in case["skipped"]["DeepSpeed"]
         for name, result in case["results"].items():
             if name in ("seqpar", "no overlap") and result["route"] not in ("", "ulysses"):
-                assert 0 < result["bytes_to_peers"] < half
+                # With a long document of half the tokens, each rank has whole documents.
+                assert result["bytes_to_peers"] in ([0] if case["case"]["long"] else range(1, half))
             else:
                 assert [result[key] for key in ("rounds", "bytes_to_peers", "bytes_to_self")] == expected[name]
 
