@@ -105,6 +105,11 @@ def test_a_field_that_is_not_read_is_named_with_its_first_place(pack):
     assert summary.endswith("a.jsonl, line 2)")
 
 
+def test_an_answer_with_an_empty_prompt_is_counted(pack):
+    records = [{"prompt": prompt, "response": "abc"} for prompt in ("p", "", None)]
+    assert "2 answer(s) have an empty prompt" in pack("a.jsonl", records).describe()
+
+
 @pytest.mark.parametrize("exported", [False, True], ids=["Parquet", "JSON that was a table"])
 def test_a_tables_nulls_are_not_arguments(read, tmp_path, exported):
     def record(name, argument):

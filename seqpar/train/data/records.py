@@ -122,7 +122,10 @@ class Interpreter:
             )
         elif answered and (fields.has(*_PROMPTS, *_ANSWERS) or "text" not in fields.all):
             prompt, as_chat = self._prompt(fields)
-            yield self._answered(fields, prompt, fields.take(*_ANSWERS), as_chat)
+            answer = fields.take(*_ANSWERS)
+            if isinstance(answer, str) and answer.strip() and isinstance(prompt, str) and not prompt.strip():
+                self.tally.note("unasked", fields.where)
+            yield self._answered(fields, prompt, answer, as_chat)
         elif "text" in fields.all:
             yield from self._plain(fields)
         else:

@@ -15,6 +15,7 @@ _REMARKS = {
     "dropped tokens": "{n:,} token(s) were left out, in sequences with nothing to predict",
     "blank": "{n:,} blank document(s) were skipped",
     "unanswered": "{n:,} chat(s) with no assistant message to learn were skipped",
+    "unasked": "{n:,} answer(s) have an empty prompt, and are learned without one",
     "unlabelled": "{n:,} record(s) of token ids with no target were skipped",
     "tied": "{n:,} pair(s) whose two answers are the same were skipped",
     "control": (
