@@ -73,7 +73,8 @@ def deep(family, folder):
         "lfm2": ["conv", "conv", "full_attention"],
     }.get(family, config.layer_types)
     settings = {name: x for name, x in config.to_dict().items() if not isinstance(x, list)}
-    settings |= {"num_hidden_layers": 12, "layer_types": (kinds * 12)[:12], "max_position_embeddings": 4096}
+    settings |= {"num_hidden_layers": 12, "max_position_embeddings": 4096}
+    settings |= {"layer_types": (kinds * 12)[:12]} if "layer_types" in vars(config) else {}
     type(config).from_dict(settings).save_pretrained(folder)
     seqpar.destroy()
     return runs.starting_run(str(folder), [], on_cpu=True)[0]
