@@ -63,7 +63,7 @@ def deepspeed_launcher():
     ]
 
 
-@pytest.mark.parametrize("launcher", ["deepspeed", "nproc", "torchrun", "none"])
+@pytest.mark.parametrize("launcher", ["torchrun", "deepspeed", "nproc", "none"])
 @pytest.mark.sample(1)
 def test_every_launcher_gives_the_same_curve(run_file, launcher):
     start = (
@@ -80,6 +80,7 @@ def test_every_launcher_gives_the_same_curve(run_file, launcher):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks in /proc")
+@pytest.mark.slow
 def test_a_rank_that_dies_ends_the_job_with_a_message(run_file):
     command = [*PYTHON, "-m", "seqpar", "train", "--nproc", "2", str(run_file), "train.steps=100000"]
     with subprocess.Popen(

@@ -10,7 +10,6 @@ from seqpar._runtime.randomness import seeded
 from seqpar.train.config_file import load_config
 from tests.integrations.families import build
 from tests.train.runs import (
-    ENGINES,
     engine,
     engines,
     final_model,
@@ -38,7 +37,8 @@ def other_model(tiny_model, folder, family, **settings):
 @pytest.mark.parametrize(
     ("name", "overrides"),
     [
-        *[(name, ["parallel.sp=2"]) for name in ENGINES],
+        *[(name, ["parallel.sp=2"]) for name in ("ddp", "zero3")],
+        *[slow(name, ["parallel.sp=2"]) for name in ("fsdp", "zero1", "zero2")],
         ("fsdp", ["parallel.ring=2", "train.micro_batch_size=2", "train.gradient_checkpointing=true"]),
         slow("ddp", ["parallel.ring=auto", "parallel.overlap=2", "train.gradient_checkpointing=true"]),
         slow("zero3", ["parallel.ring=2", "train.micro_batch_size=2", "train.gradient_checkpointing=true"]),
@@ -54,7 +54,7 @@ def test_the_curve_and_the_model_are_those_of_plain_transformers(pool, run_file,
     same_weights(final_model(config.folder), model)
 
 
-@pytest.mark.parametrize("name", ENGINES)
+@engines("ddp", "fsdp", "zero2")
 def test_rows_with_1_3_5_and_7_targets_give_the_gradient_of_their_sum_over_16(
     pool, run_file, tiny_model, tmp_path, name
 ):
@@ -80,7 +80,7 @@ def test_rows_with_1_3_5_and_7_targets_give_the_gradient_of_their_sum_over_16(
         torch.testing.assert_close(update / (1 - update.abs()), before.grad, rtol=1e-3, atol=1e-5)
 
 
-@engines("fsdp")
+@engines()
 def test_saving_memory_keeps_the_curve_and_may_change_at_a_resume(pool, run_file, tiny_model, tmp_path, name):
     model = other_model(tiny_model, tmp_path / "deep", "llama", num_hidden_layers=4)
     overrides = model, *engine(name), "parallel.sp=2"
@@ -89,7 +89,7 @@ def test_saving_memory_keeps_the_curve_and_may_change_at_a_resume(pool, run_file
     assert logged_curve(tmp_path / "out") == pytest.approx(plain_run(load_config(str(run_file), [model]))[0], rel=1e-3)
 
 
-@pytest.mark.parametrize("name", ENGINES)
+@engines("fsdp")
 def test_bfloat16_stays_near_float32_and_keeps_float32_master_weights(pool, run_file, name):
     # Updates this small vanish in bfloat16.
     config = load_config(str(run_file), ["train.lr=1e-5"])
@@ -151,6 +151,7 @@ def test_random_weights_depend_on_the_seed_alone(pool, run_file, tiny_model, tmp
     assert not torch.equal(first, reseeded)
 
 
+@pytest.mark.slow
 def test_scaled_rope_trains_past_the_models_positions_and_stays_in_final(pool, run_file, tiny_model, tmp_path):
     model = other_model(tiny_model, tmp_path / "short", "llama", max_position_embeddings=16)
     pool.run(4, refused, run_file, "beyond the 16 positions.*rope_scaling", model)

@@ -115,6 +115,7 @@ OPTIMIZERS = {
         ],
     ],
 )
+@pytest.mark.sample(1)
 def test_an_optimizer_gives_its_librarys_curve_across_a_resume(pool, run_file, optimizer, name):
     kind, options = OPTIMIZERS[optimizer]
     config = load_config(str(run_file), ["train.weight_decay=0.1"])

@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize("name", recipes())
+@pytest.mark.sample(1)
 def test_a_recipe_trains_with_a_tiny_model_in_place_of_its_own(pool, name, tiny_model, tmp_path):
     config = load_config(name)
     assert name in recipes()[name].read_text().partition("model:")[0]

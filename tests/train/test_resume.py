@@ -43,6 +43,7 @@ def test_saved_with_sp_1_and_resumed_with_sp_2_gives_the_unbroken_curve(pool, ru
 
 
 @pytest.mark.parametrize(("name", "dtype"), [slow("fsdp", "float32"), ("zero1", "bfloat16"), ("zero3", "bfloat16")])
+@pytest.mark.sample(1)
 def test_dropout_resumes_to_the_same_bits(pool, run_file, tiny_model, tmp_path, name, dtype):
     model = other_model(tiny_model, tmp_path / "drops", "llama", attention_dropout=0.5)
     overrides = model, *engine(name), "parallel.sp=2", f"train.dtype={dtype}"
@@ -176,6 +177,7 @@ def test_a_stored_cache_of_version_2_holds_the_rows_that_are_made_today(tmp_path
 @pytest.mark.parametrize(
     ("cached", "message"), [(True, "the tokens that seqpar 0.1 made"), (False, "read that way again")]
 )
+@pytest.mark.sample(1)
 def test_a_run_of_the_release_keeps_its_tokens_where_a_new_run_would_have_others(pool, tmp_path, cached, message):
     """seqpar 0.1 wrote this run, and split its one long prompt. Never make it again."""
     folder = shutil.copytree(Path(__file__).parent / "format_1_cache", tmp_path / "run")

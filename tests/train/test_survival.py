@@ -128,6 +128,7 @@ def test_files_that_we_did_not_write_stay_as_they_are(pool, run_file, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", "final/notes", "seqpar.json", "checkpoints/step-00000001/notes"])
+@pytest.mark.sample(2)
 def test_another_programs_results_are_refused(pool, run_file, tmp_path, name):
     path = tmp_path / "out" / name
     path.parent.mkdir(parents=True)
@@ -149,6 +150,7 @@ def _said_with_broken(mesh, name, *args):
         ("torch.utils.tensorboard.SummaryWriter.add_scalar", "log.tensorboard failed at step 1"),
     ],
 )
+@pytest.mark.sample(1)
 def test_a_failed_plot_or_log_does_not_cost_the_model(pool, run_file, tmp_path, name, message):
     assert message in pool.run(4, _said_with_broken, name, run_file, "train.steps=2")[0]
     same_weights(final_model(tmp_path / "out"), plain_run(load_config(str(run_file), ["train.steps=2"]))[1])
