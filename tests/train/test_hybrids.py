@@ -54,7 +54,7 @@ def test_a_packed_run_that_saves_memory_and_then_resumes_without_has_the_plain_c
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "name"), zip(FAMILIES, [*ENGINES] * 3, strict=False))
+@pytest.mark.parametrize(("family", "name"), list(zip(FAMILIES, [*ENGINES] * 4, strict=False)))
 def test_bfloat16_stays_near_float32(pool, run_file, saved, family, name):
     settings = saved(family), "train.steps=2", "train.lr=1e-4"
     pool.run(4, train, run_file, *settings, *engine(name), "parallel.sp=2", "train.dtype=bfloat16", "memory.save=true")

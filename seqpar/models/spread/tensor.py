@@ -277,7 +277,7 @@ def _frozen(value: Any, tensors: list[Tensor]) -> Any:
         return (list if kind is list else tuple), *[_frozen(x, tensors) for x in value]
     if kind is slice:
         return slice, *[(int, x if x is None else operator.index(x)) for x in (value.start, value.stop, value.step)]
-    if isinstance(value, _VALUES) or (hasattr(value, "__array_interface__") and not value.shape):
+    if isinstance(value, _VALUES) or hasattr(value, "__array_interface__") and not value.shape:
         return kind, value
     raise TypeError(f"a {kind.__name__}")
 
