@@ -51,7 +51,9 @@ def gathered(model):
 
 
 def _exact(mesh, family, length):
-    model, stock = twins(build(family), mesh)
+    # Among so many tokens, float32 rounding puts one on the other side of the kink in Gemma 3n's sparse activation.
+    dtype = torch.float64 if (family, length) == ("gemma3n_text", 511) else torch.float32
+    model, stock = twins(build(family).to(dtype), mesh)
     for batch in (text("right", length=length), text("left", length=2 * mesh.sp_size)):
         assert_same_step(model, stock, mesh, batch)
         assert not gathered(model)
