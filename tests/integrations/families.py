@@ -87,23 +87,23 @@ def text(kind="plain", rows=2, length=11):
     return batch
 
 
-def assert_same_gradients(model, stock, mesh):
+def assert_same_gradients(model, stock, mesh, slack=1):
     """The mean over the ranks, with nothing scaled, is the stock model's gradient."""
     for (name, p), q in zip(model.named_parameters(), stock.parameters(), strict=True):
         got, expected = (torch.zeros_like(x) if x.grad is None else x.grad for x in (p, q))
         got = seqpar.collectives.reduce(got, mesh=mesh) / mesh.sp_size
         # transformers takes norms and the loss in float32, whatever the model's dtype.
-        bound = (1e-6 if p.dtype == torch.float64 else 1e-4) * max(expected.abs().max().item(), 0.1)
+        bound = slack * (1e-6 if p.dtype == torch.float64 else 1e-4) * max(expected.abs().max().item(), 0.1)
         torch.testing.assert_close(got, expected, rtol=0, atol=bound, msg=lambda text, name=name: f"{name}: {text}")
     model.zero_grad()
     stock.zero_grad()
 
 
-def assert_same_step(model, stock, mesh, batch, stock_batch=None):
+def assert_same_step(model, stock, mesh, batch, stock_batch=None, slack=1):
     no_cache = {"use_cache": False} if hasattr(stock.config.get_text_config(), "use_cache") else {}
     got, expected = model(**batch).loss, stock(**stock_batch or batch, **no_cache).loss
     torch.testing.assert_close(got, expected, rtol=1e-5, atol=1e-6, check_dtype=False)
     assert len(set(seqpar.collectives.gather(got.detach()[None], 0, mesh=mesh).tolist())) == 1
     got.backward()
     expected.backward()
-    assert_same_gradients(model, stock, mesh)
+    assert_same_gradients(model, stock, mesh, slack)

@@ -55,7 +55,7 @@ def _exact(mesh, family, length):
     dtype = torch.float64 if (family, length) == ("gemma3n_text", 511) else torch.float32
     model, stock = twins(build(family).to(dtype), mesh)
     for batch in (text("right", length=length), text("left", length=2 * mesh.sp_size)):
-        assert_same_step(model, stock, mesh, batch)
+        assert_same_step(model, stock, mesh, batch, slack=10 if dtype == torch.float64 else 1)  # its norms stay float32
         assert not gathered(model)
         model.gradient_checkpointing_enable()
 

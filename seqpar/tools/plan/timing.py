@@ -83,7 +83,7 @@ class Clock:
             in_member = min(in_member, max(route.sent)) if route.name == "ring" else max(route.sent)
             exchanged += repeats * in_member
             passed += count * (1 + reruns / 3) * (max(route.sent) - in_member)
-        taken = [_route(call, window, config.parallel.route).name for window in self.windows]
+        taken: list[str] = [_route(call, window, config.parallel.route).name for window in self.windows]
         for shape, count in self.recurrences.items():
             name, size = _scan(call, shape, width, config.parallel.route, "cpu" if cluster.cpu else "device")
             dense += count * 6 * tokens * shape.heads * shape.keys * shape.values * (_DENSE + reruns) / cluster.flops
