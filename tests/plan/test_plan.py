@@ -80,11 +80,11 @@ def deep(family, folder):
     return runs.starting_run(str(folder), [], on_cpu=True)[0]
 
 
-@pytest.mark.parametrize("memory", ["none", "save"])
+@pytest.mark.parametrize(("memory", "engine"), [("save", "fsdp"), ("none", "ddp")])
 @pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next", "mamba2", "deepseek_v32"])
 @pytest.mark.sample(1)
-def test_a_hybrids_first_layers_predict_all_of_them(tmp_path, family, memory):
-    config, choice = deep(family, tmp_path), Arrangement(2, 1, 1, "ddp", memory)
+def test_a_hybrids_first_layers_predict_all_of_them(tmp_path, family, memory, engine):
+    config, choice = deep(family, tmp_path), Arrangement(2, 1, 1, engine, memory)
     with fake_job(2):
         planner = Search(config, runs.architecture_of(config), Cluster(2, 1e9, cpu=True))
         assert planner.tracer.traced == 4

@@ -8,7 +8,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from seqpar.train.config_file import load_config
-from tests.models.test_hybrids import FAMILIES, build
+from tests.models.test_hybrids import FAMILIES, INDEXED, build
 from tests.train.runs import ENGINES, engine, final_model, logged, logged_curve, plain_run, refused, train
 
 LEAN = "memory={save: true, tile_loss: 4, tile_layers: 4}"
@@ -19,7 +19,9 @@ def saved(tiny_model, tmp_path):
     def saved(family):
         shutil.copytree(tiny_model, tmp_path / family)
         torch.manual_seed(0)
-        model = build(family, vocab_size=257)
+        # With few heads an indexer's scores tie at zero, and then its picks depend on the padding after a document.
+        heads = {"index_n_heads": 32, "indexer_n_heads": 32} if family in INDEXED else {}
+        model = build(family, vocab_size=257, vocab_size_per_layer_input=257, **heads)
         model.save_pretrained(tmp_path / family)
         return f"model.name={tmp_path / family}"
 

@@ -59,6 +59,11 @@ class Ledger(TorchDispatchMode):
         # Fake tensors on the meta device stand for those in host memory.
         self._live: dict[bool, weakref.WeakSet[UntypedStorage]] = {False: weakref.WeakSet(), True: weakref.WeakSet()}
         self.peak = 0
+        # While `in_layer`, what is made is also counted apart, with none of the weights that an engine gathers.
+        self.in_layer, self._of_layers = False, weakref.WeakSet[UntypedStorage]()
+
+    def held_by_layers(self) -> int:
+        return sum(map(UntypedStorage.nbytes, self._of_layers))
 
     def held(self, *, on_host: bool = False) -> int:
         # Sizes are read anew each time, because FSDP2 frees weights by resizing their storage.
@@ -103,6 +108,8 @@ class Ledger(TorchDispatchMode):
         for x in pytree.tree_leaves(result):
             if isinstance(x, Tensor) and (is_fake(x) or not x.is_meta):
                 live, storage = self._live[x.device.type == "meta"], x.untyped_storage()
+                if self.in_layer and storage not in live and x.device.type != "meta":
+                    self._of_layers.add(storage)
                 grew |= storage not in live
                 live.add(storage)
         if grew:

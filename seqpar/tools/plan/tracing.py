@@ -131,8 +131,14 @@ class MemoryTracer:
             settings = replace(settings, **tiles, head_chunks=self.chunks(config, mesh))  # type: ignore[arg-type]
         model, ledger, marks = self._first_layers(settings, parallel.route, mesh), Ledger(), []
         engine = Fsdp(config, mesh) if parallel.engine == "fsdp" else _WithoutReducer(config, mesh)
-        for layer in Anatomy(model).stack:  # before FSDP2's hooks gather the layer's weights
-            layer.register_forward_hook(lambda *_: marks.append((ledger.held(), ledger.held(on_host=True))))
+
+        def leave(*_: Any) -> None:
+            ledger.in_layer = False
+            marks.append((ledger.held_by_layers(), ledger.held(on_host=True)))
+
+        for layer in Anatomy(model).stack:  # FSDP2's hooks will lie around these
+            layer.register_forward_pre_hook(lambda *_: setattr(ledger, "in_layer", True))
+            layer.register_forward_hook(leave)
         with ledger:
             engine.start(model if isinstance(engine, Fsdp) else model.to_empty(device="cpu"), [])
             for p in model.parameters():
