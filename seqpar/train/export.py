@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -64,10 +65,24 @@ def export(final: Path, engine: Engine, weights: Weights, tokenizer: Any) -> Non
 
 def _tensors(engine: Engine, weights: Weights, adapter: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     adapted = {m.base_layer: m for m in weights.model.modules() if hasattr(m, "lora_A")}
+    # On some mixtures of experts, PEFT also adapts the tensors that hold all experts' weights.
+    fused = {
+        (m.get_base_layer(), m.parameter_name): (path, m)
+        for path, m in weights.model.named_modules()
+        if hasattr(m, "lora_A") and hasattr(m, "parameter_name")
+    }
     for name in weights.persistent:
         slot = weights.slots[name]
         value, layer = engine.whole(slot.get()), adapted.get(slot.module)
-        if layer is not None and slot.name == "weight":
+        if (slot.module, slot.name) in fused:
+            path, layer = fused[slot.module, slot.name]
+            sides = {side: engine.whole(getattr(layer, side)["default"].weight) for side in ("lora_A", "lora_B")}
+            adapter |= {f"base_model.model.{path}.{side}.weight": x.cpu().clone() for side, x in sides.items()}
+            whole = copy.copy(layer)
+            vars(whole).update({side: {"default": SimpleNamespace(weight=x)} for side, x in sides.items()})
+            vars(whole)["get_param"] = lambda value=value: value
+            value = value + whole.get_delta_weight("default")
+        elif layer is not None and slot.name == "weight":
             a, b = (engine.whole(side["default"].weight) for side in (layer.lora_A, layer.lora_B))
             prefix = f"base_model.model.{name.removesuffix('.weight')}"
             adapter |= {f"{prefix}.lora_A.weight": a.cpu().clone(), f"{prefix}.lora_B.weight": b.cpu().clone()}
