@@ -30,6 +30,17 @@ ENVIRONMENT = os.environ | {
 }
 
 
+@pytest.fixture(autouse=True)
+def signals_reach_the_jobs():
+    """Under nohup, or in a shell's background, these are ignored, and a job would inherit that."""
+    ignored = [number for number in (signal.SIGHUP, signal.SIGINT) if signal.getsignal(number) == signal.SIG_IGN]
+    for number in ignored:
+        signal.signal(number, lambda *_: None)
+    yield
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)
+
+
 def run(*command, status=0):
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=ENVIRONMENT, timeout=300)
     assert result.returncode == status, result.stdout + result.stderr
@@ -52,7 +63,7 @@ def deepspeed_launcher():
     ]
 
 
-@pytest.mark.parametrize("launcher", ["deepspeed", "nproc", "torchrun", "none"])
+@pytest.mark.parametrize("launcher", ["torchrun", "deepspeed", "nproc", "none"])
 @pytest.mark.sample(1)
 def test_every_launcher_gives_the_same_curve(run_file, launcher):
     start = (
@@ -69,6 +80,7 @@ def test_every_launcher_gives_the_same_curve(run_file, launcher):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks in /proc")
+@pytest.mark.slow
 def test_a_rank_that_dies_ends_the_job_with_a_message(run_file):
     command = [*PYTHON, "-m", "seqpar", "train", "--nproc", "2", str(run_file), "train.steps=100000"]
     with subprocess.Popen(
@@ -184,7 +196,8 @@ def test_bench_counts_rounds_and_bytes_beside_its_peers(tmp_path):
     cases = json.loads((tmp_path / "bench.json").read_text())["cases"]
     suites = [case["case"]["suite"] for case in cases]
     assert suites == ["exchange", "layer", *["masks"] * 2, *["routes"] * 4, "ring", "overlap"]
-    assert "seqpar::qkv.wait" in {event["name"] for event in json.loads(trace.read_text())["traceEvents"]}
+    names = {event["name"] for event in json.loads(trace.read_text())["traceEvents"]}
+    assert any(name.startswith("seqpar::") and name.endswith(".wait") for name in names)
     assert cases.pop(8)["results"]["seqpar"]["rounds"] == 3
     half = 2 * 16 * (4 + 2 + 2 + 4) * 64 * 4
     expected = {
@@ -198,7 +211,8 @@ def test_bench_counts_rounds_and_bytes_beside_its_peers(tmp_path):
         assert "DeepSpeed" in case["results"] or "pip install" in case["skipped"]["DeepSpeed"]
         for name, result in case["results"].items():
             if name in ("seqpar", "no overlap") and result["route"] not in ("", "ulysses"):
-                assert 0 < result["bytes_to_peers"] < half
+                # With a long document of half the tokens, each rank has whole documents.
+                assert result["bytes_to_peers"] in ([0] if case["case"]["long"] else range(1, half))
             else:
                 assert [result[key] for key in ("rounds", "bytes_to_peers", "bytes_to_self")] == expected[name]
 

@@ -59,6 +59,11 @@ class Ledger(TorchDispatchMode):
         # Fake tensors on the meta device stand for those in host memory.
         self._live: dict[bool, weakref.WeakSet[UntypedStorage]] = {False: weakref.WeakSet(), True: weakref.WeakSet()}
         self.peak = 0
+        # While `in_layer`, what is made is also counted apart, with none of the weights that an engine gathers.
+        self.in_layer, self._of_layers = False, weakref.WeakSet[UntypedStorage]()
+
+    def held_by_layers(self) -> int:
+        return sum(map(UntypedStorage.nbytes, self._of_layers))
 
     def held(self, *, on_host: bool = False) -> int:
         # Sizes are read anew each time, because FSDP2 frees weights by resizing their storage.
@@ -79,6 +84,8 @@ class Ledger(TorchDispatchMode):
                 return self._note(on_shapes(func, *args, **kwargs))
         if func is aten.cat.out and is_fake(kwargs["out"]):
             return kwargs["out"]
+        if func is aten._grouped_mm.default and is_fake(args[0]):  # torch knows its shape in bfloat16 alone
+            return self._note(args[0].new_empty(_grouped_shape(*args, **kwargs)))
         if in_fake_mode():  # DTensor is working out a shape
             return func(*args, **kwargs)
         tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
@@ -101,11 +108,18 @@ class Ledger(TorchDispatchMode):
         for x in pytree.tree_leaves(result):
             if isinstance(x, Tensor) and (is_fake(x) or not x.is_meta):
                 live, storage = self._live[x.device.type == "meta"], x.untyped_storage()
+                if self.in_layer and storage not in live and x.device.type != "meta":
+                    self._of_layers.add(storage)
                 grew |= storage not in live
                 live.add(storage)
         if grew:
             self.peak = max(self.peak, self.held())
         return result
+
+
+def _grouped_shape(a: Tensor, b: Tensor, offs: Tensor | None = None, *_: Any, **__: Any) -> tuple[int, ...]:
+    groups = (len(offs),) if a.ndim == b.ndim == 2 and offs is not None else a.shape[:1] if a.ndim == b.ndim else ()
+    return *groups, a.shape[-2], b.shape[-1]
 
 
 class FusedKernel:
