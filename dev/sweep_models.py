@@ -1,4 +1,4 @@
-"""Check every causal and masked language model of the installed transformers at a tiny size, and write the table.
+"""Check every causal, masked and sequence-to-sequence language model of transformers, tiny, and write the table.
 
 torchrun --standalone --nproc-per-node 2 dev/sweep_models.py [--output docs/architectures.md] [MODEL_TYPE ...]
 
@@ -17,10 +17,15 @@ from unittest import mock
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+)
 
 import seqpar
 from seqpar.memory.settings import LEAN, Settings
+from seqpar.models.transformers.anatomy import Anatomy
 from seqpar.models.transformers.model import ParallelModel
 from seqpar.models.transformers.samples import ordinary_tokens
 from seqpar.tools.check.shrink import shrink
@@ -56,6 +61,8 @@ def build(model_type: str, class_name: str, causal: bool) -> torch.nn.Module:
         config = shrink(config)
     if causal and hasattr(config, "is_decoder"):
         config.is_decoder = True
+    if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+        config.decoder_start_token_id = 0
     if getattr(config, "pad_token_id", 0) is None:
         config.pad_token_id = 0
     with torch.device("meta"):
@@ -118,7 +125,7 @@ def checked(stock: torch.nn.Module, memory: bool | Settings, ring: int, batch: d
                 return result, f"{row.batch} batch: {brief(row.detail)}"
     if batch is not None:
         return "exact", ""
-    ids = ordinary_tokens(model.config, (1, min(LONG, model._seqpar.anatomy.position_limit or LONG) - 2))
+    ids = ordinary_tokens(model.config, (1, min(LONG, Anatomy(model).position_limit or LONG) - 2))
     share = saved_bytes(model, ids) / saved_bytes(copy.deepcopy(stock), ids)
     gathered = [name for name, entry in seqpar.explain(model, quiet=True).items() if entry.style == "gather"]
     parts = sorted(
@@ -151,7 +158,8 @@ def main() -> int:
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     mesh, rows = seqpar.init(device="cpu", timeout=120), []
-    for causal, names in ((True, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), (False, MODEL_FOR_MASKED_LM_MAPPING_NAMES)):
+    others = MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES | MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    for causal, names in ((True, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), (False, others)):
         for model_type, class_name in names.items():
             if not args.model_types or model_type in args.model_types:
                 rows.append((model_type, class_name, *judge(model_type, class_name, causal)))
@@ -176,7 +184,7 @@ def rows_of(text: str) -> list[tuple[str, ...]]:
 def page(rows: list[tuple[str, ...]], summary: str, ranks: int) -> str:
     head = f"""# Architectures
 
-Every causal and masked language model in transformers {transformers.__version__}: {summary}.
+Every causal, masked and sequence-to-sequence language model in transformers {transformers.__version__}: {summary}.
 
 Each is built from its default config, shrunk, with random weights, and put through `seqpar.check` on {ranks} CPU ranks
 in float32 with {LENGTH} tokens. "Exact" means that the loss and every gradient are within 1e-3 relative on plain,

@@ -1,14 +1,11 @@
 """A forward call's arguments: naming them, refusing what cannot be exact, and comparing them between ranks."""
 
-import inspect
 import warnings
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from seqpar._compat.torch import pytree
-from seqpar._runtime.agreement import fingerprint
 from seqpar.errors import SeqparError, SeqparWarning
 from seqpar.models.transformers.anatomy import Anatomy
 from seqpar.models.transformers.masks import starts_of
@@ -20,33 +17,8 @@ _REFUSED = {
 }
 
 
-def by_name(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
-    names = (
-        [p.name for p in inspect.signature(module.forward).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
-        if args
-        else []
-    )
-    if len(args) > len(names) or set(names[: len(args)]) & kwargs.keys():
-        raise TypeError(f"forward() got too many positional arguments, or one of {names[: len(args)]} twice")
-    return dict(zip(names, args, strict=False)) | kwargs
-
-
 def wants_cache(kwargs: dict[str, Any]) -> bool:
     return bool(kwargs.get("use_cache")) or any(kwargs.get(name) is not None for name in _CACHES)
-
-
-def facts(kwargs: dict[str, Any]) -> dict[str, object]:
-    def fact(value: Any) -> object:
-        if isinstance(value, Tensor):
-            return fingerprint(value)
-        return value if isinstance(value, int | float | str) else type(value).__name__
-
-    return {
-        name + pytree.keystr(path): fact(leaf)
-        for name, value in kwargs.items()
-        for path, leaf in pytree.tree_leaves_with_path(value)
-        if leaf is not None
-    }
 
 
 def check(anatomy: Anatomy, kwargs: dict[str, Any]) -> None:

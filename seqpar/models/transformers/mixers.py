@@ -23,11 +23,11 @@ from seqpar.layout import Layout
 from seqpar.memory.tiles import hooks_inside
 from seqpar.models.apply import autograd_state, resume_in_backward
 from seqpar.models.arguments import tensors_in
+from seqpar.models.calls import by_name
 from seqpar.models.shapes import ShapeOnly, Spec
 from seqpar.models.state import package_of
 from seqpar.models.trace import Tracer
 from seqpar.models.transformers import indexed, recurrent
-from seqpar.models.transformers.batch import by_name
 from seqpar.models.transformers.interface import NOT_FOR_ATTENTION, SPARE_MASK
 from seqpar.models.transformers.masks import LayerMask
 from seqpar.parallel.halo import halo

@@ -23,6 +23,7 @@ from seqpar.memory.offloading import Offloader
 from seqpar.memory.settings import Settings
 from seqpar.memory.tiles import gather_as_one
 from seqpar.mesh import Mesh, for_heads, resolve
+from seqpar.models.calls import by_name, facts
 from seqpar.models.plan import Entry, Plan, checked_overrides
 from seqpar.models.planner import Planner
 from seqpar.models.sandbox import sandbox
@@ -138,7 +139,7 @@ class ParallelModel:
 
     def hidden_shards(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """One pass through `call`, that of the model without its head, for this rank's tokens of the hidden states."""
-        kwargs = batch.by_name(self.anatomy.model.base_model, args, kwargs)
+        kwargs = by_name(self.anatomy.model.base_model, args, kwargs)
         return self._split(call, kwargs | {"return_shards": True})
 
     def _take_over(self) -> None:
@@ -208,13 +209,13 @@ class ParallelModel:
     def _enter_model(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.is_off or self._running():
             return forward(*args, **kwargs)
-        return self._split(forward, batch.by_name(self.anatomy.model, args, kwargs))
+        return self._split(forward, by_name(self.anatomy.model, args, kwargs))
 
     def _enter_trunk(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         running = self._running()
         if self.is_off or (running and running.in_trunk):
             return forward(*args, **kwargs)
-        kwargs = batch.by_name(self.anatomy.trunk, args, kwargs)
+        kwargs = by_name(self.anatomy.trunk, args, kwargs)
         return (
             running.call_trunk(forward, kwargs) if running else self._split(partial(self._enter_trunk, forward), kwargs)
         )
@@ -283,7 +284,7 @@ class ParallelModel:
                 for tables in (*map(hook_tables, self.anatomy.spine()), global_hook_tables())
                 for table in tables
             )
-            return Summary(state | batch.facts(kwargs), [*stream_checksums(mesh.device), is_new, hooks])
+            return Summary(state | facts(kwargs), [*stream_checksums(mesh.device), is_new, hooks])
 
         return agree(mesh.sp_group, "the model's forward pass", describe)
 
