@@ -18,9 +18,9 @@ _AT_MOST = {
     "intermediate_size_mlp dense_intermediate_size mlp_dim prefix_dense_intermediate_size",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
     "moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank o_lora_rank",
-    HEAD_SIZE: "head_dim d_kv d_head kv_channels v_head_dim global_head_dim swa_head_dim swa_v_head_dim linear_key_head_dim "
+    HEAD_SIZE: "head_dim d_head kv_channels v_head_dim global_head_dim swa_head_dim swa_v_head_dim linear_key_head_dim "
     "linear_value_head_dim linear_head_dim index_head_dim attention_head_dim mamba_d_state ssm_state_size state_size "
-    "hidden_size_per_layer_input mamba_chunk_size chunk_size indexer_head_dim",
+    "hidden_size_per_layer_input mamba_chunk_size chunk_size indexer_head_dim d_kv",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim indexer_budget",
     # Windows must be shorter than the sequences that are tried, or they would hide nothing.
     6: "sliding_window attention_chunk_size local_attention attention_window_size sliding_window_size "
