@@ -31,7 +31,7 @@ _AT_MOST = {
     1: "n_group num_group topk_group first_k_dense_replace num_dense_layers n_groups mamba_n_groups "
     "moe_layer_start_index num_expert_group",
     0: "num_nextn_predict_layers num_mtp_layers",
-    VOCAB: "vocab_size vocab_size_per_layer_input entity_vocab_size encoder_hash_byte_group_vocab",
+    VOCAB: "vocab_size vocab_size_per_layer_input entity_vocab_size encoder_hash_byte_group_vocab decoder_vocab_size",
 }
 # Some default configs leave these unset, although their models need them.
 _DERIVED = {"head_dim": HEAD_SIZE, "num_key_value_heads": HEADS, "num_experts_per_tok": 2, "n_routed_experts": EXPERTS}
@@ -63,7 +63,7 @@ def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
 
     small: dict[str, Any] = {}
     for name, value in settings.items():
-        if isinstance(value, dict) and name.endswith("_config"):
+        if isinstance(value, dict) and name.endswith(("_config", "encoder", "decoder")):
             value = _shrunk(value) if name != "per_layer_config" else {}
         elif isinstance(value, list) and len(value) == layers:
             value = [value[i] for i in kept]
