@@ -7,6 +7,7 @@ import copy
 import statistics
 import sys
 import time
+from unittest import mock
 
 import diffusers
 import torch
@@ -29,8 +30,12 @@ def compare(name: str, seconds: float) -> str:
     settings, sizes = CASES[name]
     stock = getattr(diffusers, name).from_config(table()[name]["config"] | settings).eval()
     inputs = {key: x if key.endswith("_ids") else x[:1] for key, x in inputs_for(stock, **sizes).items()}
+    inputs["return_dict"] = False
     models = {"seqpar": seqpar.parallelize(copy.deepcopy(stock)), "diffusers": copy.deepcopy(stock)}
-    models["diffusers"].enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=dist.get_world_size()))
+    with mock.patch("torch.accelerator.device_count", return_value=1):  # diffusers divides by it
+        models["diffusers"].enable_parallelism(
+            config=diffusers.ContextParallelConfig(ulysses_degree=dist.get_world_size())
+        )
     expected, times = stock(**inputs)[0], {each: [] for each in models}
     for model in models.values():
         torch.testing.assert_close(model(**inputs)[0], expected, rtol=1e-3, atol=1e-3)

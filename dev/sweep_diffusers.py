@@ -57,11 +57,11 @@ def brief(text: object) -> str:
     return re.sub(r"([|<>*_`\[\]])", r"\\\1", str(text).strip().partition("\n")[0][:150])
 
 
-def judge(name: str) -> tuple[str, str, str]:
+def judge(name: str, dtype: torch.dtype = torch.float32) -> tuple[str, str, str]:
     if name not in table():
         return "not tried", "", "the sweep has no inputs for it"
     torch.manual_seed(0)
-    stock, mesh = tiny_model(name).eval(), seqpar.get_mesh()
+    stock, mesh = tiny_model(name).eval().to(dtype), seqpar.get_mesh()
     try:
         stock(**inputs_for(stock))
     except NotImplementedError:  # torch's flex attention has no backward pass on the CPU
@@ -69,6 +69,9 @@ def judge(name: str) -> tuple[str, str, str]:
     for memory, ring in ((False, 1), (False, 2), (True, 1)):
         model = seqpar.parallelize(copy.deepcopy(stock), memory, mesh=mesh.arranged(ring))
         (row,) = seqpar.check(model, mesh=mesh.arranged(ring)).rows
+        if row.verdict == "differs" and dtype == torch.float32:  # a model may take its attention in bfloat16
+            result, share, note = judge(name, torch.float64)
+            return result, share, f"{note}; in float64"
         if row.verdict != "exact":
             return "WRONG" if row.verdict == "differs" else "refused", "", brief(row.detail)
     if not any(each.requires_grad for each in stock.parameters()):

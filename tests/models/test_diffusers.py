@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
+from torch.utils.flop_counter import FlopCounterMode
 
 import seqpar
 from seqpar import SeqparError, SeqparWarning
@@ -106,9 +107,7 @@ def _share(mesh, name):
 @pytest.mark.parametrize("ranks", [2, 3, Ranks(2, ring=2)], ids=str)
 @pytest.mark.parametrize("name", NAMED)
 def test_a_rank_saves_its_share_of_the_activations(pool, ranks, name):
-    shares = pool.run(ranks, _share, name)
-    print(name, ranks, max(shares) * ranks)
-    assert max(shares) <= 1.2 / ranks
+    assert max(pool.run(ranks, _share, name)) <= 1.2 / ranks
 
 
 def _with(mesh, name, feature):
@@ -242,6 +241,20 @@ def test_a_users_hook_acts_as_on_one_device(pool, name):
     pool.run(3, _hooked, name)
 
 
+def _counted(mesh):
+    stock, inputs = sample(FLUX, h=15, w=15)
+    counts = []
+    for model in (seqpar.parallelize(copy.deepcopy(stock), mesh=mesh), stock):
+        with FlopCounterMode(display=False) as counter:
+            model(**inputs)[0].sum().backward()
+        counts.append(counter.get_total_flops())
+    return counts[0] / counts[1]
+
+
+def test_a_dispatch_mode_sees_a_ranks_share_of_both_passes(pool):
+    assert pool.run(2, _counted) == pytest.approx([0.5, 0.5], abs=0.05)
+
+
 def _dropout(mesh):
     model, inputs = sample(WAN, f=4)
     model.blocks[0].ffn.net[1].p, dropped = 0.5, []
@@ -256,7 +269,8 @@ def test_dropout_differs_between_the_ranks_tokens(pool):
 
 
 def _checked(mesh, name):
-    model = tiny_model(name).eval()
+    # SanaWM takes the attention of a float32 model in bfloat16, and flex attention has no backward pass on the CPU.
+    model = tiny_model(name).eval().to(torch.float64 if "SanaWM" in name else torch.float32)
     return str(seqpar.check(model.requires_grad_("FAR" not in name), mesh=mesh))
 
 

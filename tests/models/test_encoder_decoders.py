@@ -94,7 +94,6 @@ def _memory(mesh, family):
 @pytest.mark.parametrize("family", ["T5", "Bart", "Whisper"])
 def test_both_sequences_and_the_position_biases_are_split(pool, family):
     saved, largest = map(max, zip(*pool.run(2, _memory, family), strict=True))
-    print(family, saved, largest)
     assert saved <= 0.6
     assert largest <= 0.51 or family != "T5"
 

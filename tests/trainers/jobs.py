@@ -116,8 +116,7 @@ class widest_output(TorchDispatchMode):
         self.width, self.rows = width, 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        with torch._C.DisableTorchFunction():
-            result = func(*args, **kwargs or {})
+        result = func(*args, **kwargs or {})
         is_product = func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm) and type(result) is torch.Tensor
         # Backward multiplies the other way round, for the weight's gradient.
         if is_product and not result.is_meta and result.shape[1] == self.width and args[-2].stride(1) == 1:

@@ -72,11 +72,16 @@ class SpreadTensor(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if func in _OF_THE_SHARD or (func is Tensor.register_hook and belongs_to_an_engine(args[1])):
+        if func in _OF_THE_SHARD or (func is Tensor.register_hook and _leaves_gradients_alone(args[1])):
             with no_torch_function():
                 return func(*args, **kwargs)
         x = args[0] if args and type(args[0]) is cls else spread_in((args, kwargs))[0]
         return x.runner.call(func, args, kwargs)
+
+
+def _leaves_gradients_alone(hook: Any) -> bool:
+    """The hooks of an engine do, and those by which torch's counters follow a backward pass."""
+    return belongs_to_an_engine(hook) or getattr(hook, "__module__", None) == torch.autograd.graph.__name__
 
 
 def spread_in(tree: Any) -> list[SpreadTensor]:
@@ -181,9 +186,9 @@ class Runner:
         return result
 
     def _run(self, program: Program, given: list[Tensor]) -> Any:
-        # A checkpoint keeps a saved tensor that needs no gradient as it is, so such a one must never be spread.
+        # Checkpoints and dispatch modes get what autograd has saved, so no operand or result may itself be spread.
         saves = torch.is_grad_enabled()
-        values = {number: shard_of(x) if saves and not x.requires_grad else x for number, x in enumerate(given)}
+        values = {number: shard_of(x) if saves else x for number, x in enumerate(given)}
 
         def value(x: Any) -> Any:
             if type(x) is Operand:
@@ -211,7 +216,7 @@ class Runner:
             (spec, placement), y = program.tensors[x.number], values[x.number]
             if placement is None:
                 return y
-            return self.spread(_alias(y) if saves and not y.requires_grad else y, placement, spec)
+            return self.spread(_alias(y) if saves else y, placement, spec)
 
         return result(program.result)
 

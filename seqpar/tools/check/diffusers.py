@@ -16,6 +16,7 @@ import yaml
 from torch import Tensor
 
 from seqpar.errors import SeqparError
+from seqpar.models.arguments import mapped
 
 # No count of tokens that they give is a multiple of 2 or 3.
 SIZES = {"f": 5, "h": 5, "w": 7, "t": 11}
@@ -77,7 +78,7 @@ def inputs_for(model: Any, **sizes: int) -> dict[str, Any]:
     inputs = _made(_entry(name)["inputs"], dict(model.config) | SIZES | sizes)
     if model.config.get("guidance_embeds"):
         inputs.setdefault("guidance", torch.randn(2))
-    return inputs
+    return mapped(lambda x: x.to(model.dtype) if isinstance(x, Tensor) and x.is_floating_point() else x, inputs)
 
 
 def _entry(name: str) -> dict[str, dict[str, Any]]:
