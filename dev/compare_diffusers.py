@@ -18,16 +18,18 @@ from seqpar.tools.check.diffusers import inputs_for, table
 
 WIDE = {"num_attention_heads": 8, "attention_head_dim": 64}
 # diffusers needs token counts that the ranks divide.
+WAN, FLUX = WIDE | {"ffn_dim": 2048}, WIDE | {"num_single_layers": 1, "axes_dims_rope": [16, 24, 24]}
 CASES = {
-    "WanTransformer3DModel": (WIDE | {"num_layers": 4, "ffn_dim": 2048}, {"f": 4, "h": 16, "w": 16, "t": 128}),
-    "FluxTransformer2DModel": (WIDE | {"num_layers": 2, "axes_dims_rope": [16, 24, 24]}, {"h": 32, "w": 32, "t": 128}),
+    "Wan, 1,024 tokens": ("WanTransformer3DModel", WAN, {"f": 4, "h": 16, "w": 16, "t": 128}),
+    "Wan, 8,192 tokens": ("WanTransformer3DModel", WAN, {"f": 8, "h": 32, "w": 32, "t": 128}),
+    "Flux, 4,096 tokens": ("FluxTransformer2DModel", FLUX, {"h": 64, "w": 64, "t": 128}),
 }
 
 
 @torch.no_grad()
-def compare(name: str, seconds: float) -> str:
+def compare(case: str, seconds: float) -> str:
     torch.manual_seed(0)
-    settings, sizes = CASES[name]
+    name, settings, sizes = CASES[case]
     stock = getattr(diffusers, name).from_config(table()[name]["config"] | settings).eval()
     inputs = {key: x if key.endswith("_ids") else x[:1] for key, x in inputs_for(stock, **sizes).items()}
     inputs["return_dict"] = False
@@ -50,7 +52,7 @@ def compare(name: str, seconds: float) -> str:
         dist.broadcast(spent.fill_(sum(map(sum, times.values()))), 0)
     ours, theirs = (1000 * statistics.median(each) for each in times.values())
     return (
-        f"{name}: seqpar {ours:.0f} ms, diffusers {theirs:.0f} ms, {theirs / ours:.2f}x ({len(times['seqpar'])} turns)"
+        f"{case}: seqpar {ours:.0f} ms, diffusers {theirs:.0f} ms, {theirs / ours:.2f}x ({len(times['seqpar'])} turns)"
     )
 
 

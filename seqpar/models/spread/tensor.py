@@ -252,7 +252,10 @@ class Runner:
             self.mirrors.append(_Mirror(part, whole, [version_of(part), version_of(whole)]))
 
     def keep_alike(self) -> None:
-        for part, whole, versions in self.mirrors:
+        with no_torch_function():
+            stale = [each for each in self.mirrors if each.versions != [version_of(each.part), version_of(each.whole)]]
+        # Copying to one may change another, which is a view of it.
+        for part, whole, versions in self.mirrors if stale else ():
             if version_of(whole) != versions[1]:
                 shard_of(part).copy_(self.moved(whole, None, part.placement))
             elif version_of(part) != versions[0]:
