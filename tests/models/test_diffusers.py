@@ -186,6 +186,7 @@ def test_the_attention_back_end_is_kept(pool, name, backend):
 def _collectives(mesh, layers):
     stock = type(tiny_model(WAN)).from_config(table()[WAN]["config"] | {"num_layers": layers})
     model, inputs = seqpar.parallelize(stock, mesh=mesh), inputs_for(stock)
+    assert seqpar.explain(model, quiet=True)["blocks.0"].style == "shard"
     with mock.patch.object(Pieces, "all_gather", autospec=True, side_effect=Pieces.all_gather) as gathers:
         model(**inputs)
     plan = seqpar.explain(model, quiet=True)

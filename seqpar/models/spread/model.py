@@ -21,7 +21,7 @@ from seqpar.mesh import Mesh, resolve
 from seqpar.models.apply import autograd_state, resume_in_backward
 from seqpar.models.arguments import mapped, tensors_in
 from seqpar.models.calls import by_name, facts
-from seqpar.models.plan import Plan, checked_overrides, is_in, styles_in
+from seqpar.models.plan import Entry, Plan, checked_overrides, is_in, styles_in
 from seqpar.models.spread import attention  # noqa: F401  (it registers its handler)
 from seqpar.models.spread.compiled import CompiledBlock
 from seqpar.models.spread.journal import Journal
@@ -66,9 +66,15 @@ class SpreadModel:
     def remove(self) -> None:
         self.changes.undo()
 
-    def plan(self) -> Plan | None:
-        """That of the latest pass."""
-        return self._plan
+    def plan(self) -> Plan:
+        """That of the latest pass. Before the first, only what has been asked for."""
+        if self._plan is not None:
+            return self._plan
+        entries = dict.fromkeys(
+            blocks_in(self.model), Entry("shard", "as far as it can be, which the first call will show")
+        )
+        asked = styles_in(self.model, "", self.overrides)
+        return Plan(entries | {name: Entry("gather", BY_THE_PLAN) for name in asked if asked[name] == "gather"}, 0.0)
 
     def compile_layers(self, options: dict[str, Any]) -> None:
         for block in blocks_in(self.model).values():
