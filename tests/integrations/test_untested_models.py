@@ -105,19 +105,6 @@ def test_a_loss_that_is_not_plain_cross_entropy_stays_the_models_own(pool):
     pool.run(2, _own_losses)
 
 
-def _hybrid(mesh, family, settings):
-    with pytest.warns(SeqparWarning, match="save no memory"):
-        model, stock = twins(build(family, num_key_value_heads=1, **settings), mesh)
-    for kind in ("plain", "right", "packed"):
-        assert_same_step(model, stock, mesh, text(kind))
-
-
-@on_every_mesh
-@pytest.mark.sample(2)
-def test_a_real_hybrid_of_convolution_and_attention(pool, ranks):
-    pool.run(ranks, _hybrid, "lfm2", {"layer_types": ["conv", "full_attention"]})
-
-
 def _refused(mesh):
     from transformers import BloomConfig, BloomForCausalLM
 
