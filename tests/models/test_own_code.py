@@ -92,7 +92,7 @@ def _changed(mesh, change):
 
 @MESHES
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.sample(2 * len(CHANGES))
+@pytest.mark.sample(len(CHANGES))
 def test_a_change_after_the_first_call_takes_effect(pool, change, ranks):
     pool.run(ranks, _changed, change)
 

@@ -81,9 +81,10 @@ def _traffic(mesh, length):
     return dict(Counter(event.name for event in profile.events() if event.name.startswith("c10d::")))
 
 
-@pytest.mark.parametrize("length", [16, 4096])
-def test_ulysses_takes_two_rounds_each_way_and_sends_only_what_it_must(pool, length):
-    assert pool.run(2, _traffic, length) == [{"c10d::send": 4, "c10d::recv_": 4}] * 2
+# Large q, k and v travel unpacked, as three messages of their round.
+@pytest.mark.parametrize(("length", "messages"), [(16, 4), (4096, 8)])
+def test_ulysses_takes_two_rounds_each_way_and_sends_only_what_it_must(pool, length, messages):
+    assert pool.run(2, _traffic, length) == [{"c10d::send": messages, "c10d::recv_": messages}] * 2
 
 
 def _disagreements(mesh, with_layout):
