@@ -81,6 +81,7 @@ def _compiled(mesh, backend):
     assert counting.graphs == 2
 
 
+@pytest.mark.slow
 def test_inductor_compiles_the_first_length_and_then_all_others(pool):
     pool.run(2, _compiled, "inductor")
 
