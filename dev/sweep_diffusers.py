@@ -15,6 +15,7 @@ from pathlib import Path
 import diffusers
 import torch
 from diffusers.models import transformers as classes
+from sweep_models import saved_bytes
 
 import seqpar
 from seqpar.models.plan import is_in
@@ -39,18 +40,6 @@ tokens that little is saved.
 | Class | Result | Keeps | Gathered inside the blocks, or the reason |
 |---|---|---|---|
 """
-
-
-def saved_bytes(model: torch.nn.Module, inputs: dict) -> int:
-    weights, saved = {x.untyped_storage().data_ptr() for x in (*model.parameters(), *model.buffers())}, {}
-
-    def note(x: torch.Tensor) -> torch.Tensor:
-        saved[x.untyped_storage().data_ptr()] = x.untyped_storage()
-        return x.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-        model(**copy.deepcopy(inputs))
-    return sum(storage.nbytes() for place, storage in saved.items() if place not in weights)
 
 
 def brief(text: object) -> str:
@@ -79,7 +68,7 @@ def judge(name: str, dtype: torch.dtype = torch.float32) -> tuple[str, str, str]
     model = seqpar.parallelize(copy.deepcopy(stock))
     is_video = re.search(r"\bf\b", str(table()[name]["inputs"]))
     inputs = inputs_for(stock, **({"h": 13, "w": 17} if is_video else {"h": 31, "w": 35}))
-    share = saved_bytes(model, inputs) / saved_bytes(stock, inputs)
+    share = saved_bytes(model, copy.deepcopy(inputs)) / saved_bytes(stock, inputs)
     plan, blocks = seqpar.explain(model, quiet=True), blocks_in(model)
     gathered = {
         name.removeprefix(block).strip(".") or "the block's own code"

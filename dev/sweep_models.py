@@ -126,7 +126,9 @@ def checked(stock: torch.nn.Module, memory: bool | Settings, ring: int, batch: d
     if batch is not None:
         return "exact", ""
     ids = ordinary_tokens(model.config, (1, min(LONG, Anatomy(model).position_limit or LONG) - 2))
-    share = saved_bytes(model, ids) / saved_bytes(copy.deepcopy(stock), ids)
+    inputs = {"input_ids": ids, "labels": ids}
+    inputs |= {"use_cache": False} if hasattr(model.config.get_text_config(), "use_cache") else {}
+    share = saved_bytes(model, inputs) / saved_bytes(copy.deepcopy(stock), inputs)
     gathered = [name for name, entry in seqpar.explain(model, quiet=True).items() if entry.style == "gather"]
     parts = sorted(
         {re.sub(r".*\.\d+(\.|$)", "", name) or "whole layers" for name in gathered if re.search(r"\.\d+(\.|$)", name)}
@@ -134,7 +136,7 @@ def checked(stock: torch.nn.Module, memory: bool | Settings, ring: int, batch: d
     return "exact", f"keeps {share:.0%}" + f"; gathered: {brief(', '.join(parts))}" * bool(parts)
 
 
-def saved_bytes(model: torch.nn.Module, ids: torch.Tensor) -> int:
+def saved_bytes(model: torch.nn.Module, inputs: dict) -> int:
     weights, saved = {x.untyped_storage().data_ptr() for x in (*model.parameters(), *model.buffers())}, {}
 
     def note(x: torch.Tensor) -> torch.Tensor:
@@ -142,11 +144,7 @@ def saved_bytes(model: torch.nn.Module, ids: torch.Tensor) -> int:
         return x.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-        model(
-            input_ids=ids,
-            labels=ids,
-            **{"use_cache": False} if hasattr(model.config.get_text_config(), "use_cache") else {},
-        )
+        model(**inputs)
     return sum(storage.nbytes() for address, storage in saved.items() if address not in weights)
 
 

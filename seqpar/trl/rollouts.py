@@ -4,7 +4,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from seqpar.errors import SeqparError, SeqparWarning
 from seqpar.integrations.groups import GroupAccelerator
 from seqpar.mesh import Mesh
 from seqpar.models.parallelize import parallel_model_in
+from seqpar.partition.spans import spans, split_evenly
 
 
 def count_by_groups(args: Any, mesh: Mesh) -> None:
@@ -44,8 +44,7 @@ def count_by_groups(args: Any, mesh: Mesh) -> None:
 
 def shares(rows: int, ranks: int) -> list[range]:
     """Consecutive and in the order of the ranks: TRL's vLLM client expects a prompt's copies side by side."""
-    edges = [0, *accumulate(rows // ranks + (rank < rows % ranks) for rank in range(ranks))]
-    return [range(edges[rank], edges[rank + 1]) for rank in range(ranks)]
+    return spans(split_evenly(rows, ranks))
 
 
 class Rollouts:

@@ -32,7 +32,7 @@ class Intercept(TorchFunctionMode):
     """Active for one forward pass. It also turns off the fused inference path of nn.TransformerEncoderLayer."""
 
     whole: Layout | None = None  # of the queries, where a module inside is gathered
-    given: Margins = (0, 0)  # the shared tokens in the module's input
+    given: Margins  # the shared tokens in the module's input
     # From the verifier, of attention's keys: their shared tokens, and the lengths of those that are all shared.
     shared: Collection[Margins] = ()
     whole_keys: Collection[int] = ()

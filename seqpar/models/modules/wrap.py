@@ -109,10 +109,9 @@ class WrappedModule:
         shared_tokens: int | Margins = 0,
         **kwargs: Any,
     ) -> Any:
-        margins = checked_margins(shared_tokens)
-        if any(margins) and layout is None and Intercept.active() is None:
+        margins, outer = checked_margins(shared_tokens), Intercept.active()
+        if any(margins) and layout is None and outer is None:
             raise SeqparError("shared_tokens= needs layout=, which says how many tokens are this rank's own.")
-        outer = Intercept.active()
         if outer is not None and layout is None:
             layout, kv_layout = outer.layout, outer.kv_layout
         for name, given in (("layout", layout), ("kv_layout", kv_layout)):

@@ -44,7 +44,7 @@ def attend(
         return None
     if (q_shape := q.shape)[0] != k.shape[0] or k.shape[:3] != v.shape[:3]:
         return None
-    runner.journal.under_checkpoint |= runner.memo.setdefault("autograd", autograd_state()) != autograd_state()
+    _note_checkpoint(runner)
     options: dict[str, Any] = {"dropout_p": dropout_p, "scale": scale}
     local = partial(function or F.scaled_dot_product_attention, enable_gqa=enable_gqa, **options)
     if placed.dim < 2:  # the attention runs along another axis, such as time
@@ -82,7 +82,7 @@ def attend(
 
 def _flex(runner: Runner, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
     call, placed, mesh = FlexCall(*args, **kwargs), placement_of(q), runner.mesh
-    runner.journal.under_checkpoint |= runner.memo.setdefault("autograd", autograd_state()) != autograd_state()
+    _note_checkpoint(runner)
     runner.journal.note("exchange", "flex attention")
     call.check_lengths(q.shape[2], k.shape[2])
     queries = placed if placed and placed.dim == 2 else runner.evenly(2, q.shape[2])
@@ -127,6 +127,10 @@ def _exchanged(
 def _attend_from_graph(q_lens: list[int], kv_lens: list[int], mesh: Mesh, **arguments: Any) -> Tensor:
     layout, kv_layout = (Layout(sum(each), shard_lens=each, mesh=mesh) for each in (q_lens, kv_lens))
     return attention(layout=layout, kv_layout=None if q_lens == kv_lens else kv_layout, **arguments)
+
+
+def _note_checkpoint(runner: Runner) -> None:
+    runner.journal.under_checkpoint |= runner.memo.setdefault("autograd", autograd_state()) != autograd_state()
 
 
 def _is_in_order(placed: Placement) -> bool:

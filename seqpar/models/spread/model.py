@@ -26,7 +26,7 @@ from seqpar.models.spread import attention  # noqa: F401  (it registers its hand
 from seqpar.models.spread.compiled import CompiledBlock
 from seqpar.models.spread.journal import Journal
 from seqpar.models.spread.passes import SpreadPass, blocks_in
-from seqpar.models.spread.tensor import Runner, SpreadTensor
+from seqpar.models.spread.tensor import Runner
 from seqpar.models.verify import BY_THE_PLAN
 from seqpar.parallel.options import Options
 
@@ -124,7 +124,7 @@ class SpreadModel:
             result = self.run(forward, kwargs, runner)
             runner.journal.counts = False
             runner.keep_alike()
-            result = mapped(lambda x: runner.local(x, None) if type(x) is SpreadTensor else x, result)
+            result = runner.gathered(result)
         if runner.journal.under_checkpoint:
             resume_in_backward(tensors_in(result), first, running.applied)
         if mesh.sp_size > 1:

@@ -159,6 +159,10 @@ class Runner:
     def local(self, x: Tensor, needs: Placement | None) -> Tensor:
         return shard_of(self.moved(x, placement_of(x), needs))
 
+    def gathered(self, tree: Any) -> Any:
+        """`tree` with a whole tensor for each spread one."""
+        return mapped(lambda x: self.local(x, None) if type(x) is SpreadTensor else x, tree)
+
     def call(self, func: Any, args: tuple, kwargs: dict) -> Any:
         if func in _ON_ITS_MEMORY:
             raise self._refusal(f"calls {func.__name__} on tokens, and would get a shard's memory or gradient")

@@ -12,8 +12,8 @@ from seqpar._compat.transformers import attention_name
 from seqpar._runtime.changes import Changes
 from seqpar.errors import SeqparError
 from seqpar.memory.settings import Settings
+from seqpar.memory.tiles import IGNORED
 from seqpar.mesh import Mesh
-from seqpar.models.arguments import mapped
 from seqpar.models.spread.model import SpreadModel
 from seqpar.models.spread.tensor import Runner, SpreadTensor, placement_of, spread_in
 from seqpar.models.transformers.batch import wants_cache
@@ -81,7 +81,7 @@ class EncoderDecoder(SpreadModel):
         # Only the rank that holds such a label would fail.
         labels, head = kwargs.get("labels"), getattr(self.model, "get_output_embeddings", lambda: None)()
         if isinstance(labels, Tensor) and isinstance(head, nn.Linear) and labels.numel():
-            real = labels.masked_fill(labels == -100, 0)
+            real = labels.masked_fill(labels == IGNORED, 0)
             if real.min() < 0 or real.max() >= head.out_features:
                 raise SeqparError(
                     f"labels must be -100 or below the model's {head.out_features} tokens. Use its tokenizer."
@@ -101,7 +101,7 @@ class EncoderDecoder(SpreadModel):
             return output
         # No key holds them, so that engines which walk the outputs do not read them.
         kept = {name: x for name, x in output.items() if name != "logits"}
-        output = type(output)(**mapped(lambda x: runner.local(x, None) if type(x) is SpreadTensor else x, kept))
+        output = type(output)(**runner.gathered(kept))
         vars(output)["logits"] = Withheld(_NO_LOGITS)
         return output
 
