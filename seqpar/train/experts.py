@@ -10,6 +10,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from seqpar._compat.peft import expert_factors
 from seqpar._compat.torch import saved_tensor_hooks, uncompiled
+from seqpar._runtime.changes import Changes
 from seqpar.train.frozen import Form, forms_of
 
 
@@ -43,22 +44,20 @@ class MadeWeights:
 
     @uncompiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        forms, recipes, own = forms_of(self.module), dict[int, _Recipe](), vars(self.module)
-        names = list(forms | self.adapters)
+        forms, recipes = forms_of(self.module), dict[int, _Recipe]()
+        outer: Any = saved_tensor_hooks() or (Tensor.detach, _itself)
         try:
-            for name in names:
-                held = getattr(self.module, name)
-                recipe = _Recipe(partial(self._weight, held, forms.get(name), self._factors(name)))
-                own[name] = recipe.make()  # an attribute hides the parameter of its name
-                if own[name] is not held:
-                    recipes[id(own[name].untyped_storage())] = recipe
-            outer: Any = saved_tensor_hooks() or (Tensor.detach, _itself)
-            with saved_tensors_hooks(partial(_pack, recipes, outer[0]), partial(_unpack, outer[1])):
-                return self.inner(*args, **kwargs)
+            with Changes() as changes:
+                for name in forms | self.adapters:
+                    held = getattr(self.module, name)
+                    recipe = _Recipe(partial(self._weight, held, forms.get(name), self._factors(name)))
+                    changes.set(self.module, name, made := recipe.make())  # it hides the parameter of that name
+                    if made is not held:
+                        recipes[id(made.untyped_storage())] = recipe
+                with saved_tensors_hooks(partial(_pack, recipes, outer[0]), partial(_unpack, outer[1])):
+                    return self.inner(*args, **kwargs)
         finally:
-            recipes.clear()
-            for name in names:
-                own.pop(name, None)
+            recipes.clear()  # autograd holds on to the hooks
 
     def _factors(self, name: str) -> Callable[[], tuple[Tensor, Tensor, float]] | None:
         return expert_factors(self.adapters[name]) if name in self.adapters else None

@@ -47,7 +47,7 @@ def export(final: Path, engine: Engine, weights: Weights, tokenizer: Any) -> Non
     def write_model(place: Path, tensors: Iterator[tuple[str, Tensor]], dtype: torch.dtype) -> None:
         # A quantized model may be all that the machine can hold.
         shards = _Shards(
-            place, weights.originals, min(FILE_BYTES, weights.count // 4 if weights.is_small else FILE_BYTES)
+            place, weights.originals, min(FILE_BYTES, weights.count // 4 if weights.is_quantized else FILE_BYTES)
         )
         for name, value in tensors:
             write(shards.add, name, value)

@@ -105,10 +105,8 @@ def _targets(linear: list[str], stacks: list[str], targets: list[str]) -> tuple[
 
 def _beyond_adapters(model: Any) -> set[nn.Module]:
     """An indexer gets no gradient, and a state-space mixer reads some of its layers' weights without calling them."""
-    found = {inner for module in model.modules() if is_indexer(module) for inner in module.modules()}
-    mixers = [dict(module.named_children()) for module in model.modules() if hasattr(module, "A_log")]
-    names = ["dt_proj", *["out_proj"] * (bool(mixers) and _peft_refuses(model.config, "out_proj"))]
-    return found | {children[name] for children in mixers for name in names if name in children}
+    has_mixers = any(hasattr(module, "A_log") for module in model.modules())
+    return read_not_called(model, with_out_proj=has_mixers and _peft_refuses(model.config, "out_proj"))
 
 
 def _peft_refuses(architecture: Any, name: str) -> bool:
@@ -123,8 +121,9 @@ def _peft_refuses(architecture: Any, name: str) -> bool:
     return False
 
 
-def read_not_called(model: Any) -> set[nn.Module]:
+def read_not_called(model: Any, *, with_out_proj: bool = True) -> set[nn.Module]:
     """Return the layers whose weights another module may read, which must so stay as the model's code expects."""
     children = (child for module in model.modules() if hasattr(module, "A_log") for child in module.named_children())
-    found = {inner for name, child in children if name in ("dt_proj", "out_proj") for inner in child.modules()}
+    names = ["dt_proj", *["out_proj"] * with_out_proj]
+    found = {inner for name, child in children if name in names for inner in child.modules()}
     return found | {inner for module in model.modules() if is_indexer(module) for inner in module.modules()}

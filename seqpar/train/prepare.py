@@ -33,6 +33,8 @@ def split_model(model: Any, config: Config, mesh: Mesh) -> Any:
 
 def narrow_frozen_weights(model: Any, config: Config, stored: Stored) -> None:
     """Hold the frozen weights of linear layers, embeddings and experts as their files do, or quantized."""
+    if config.model.quantize is not None:
+        require_bitsandbytes("model.quantize")
     used_in, stacked = getattr(torch, config.train.dtype), set(experts_in(model).values())
     blocks, untouched = set(Anatomy(model).stack.modules()), read_not_called(model)
     owners: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
@@ -55,8 +57,6 @@ def narrow_frozen_weights(model: Any, config: Config, stored: Stored) -> None:
         dtype, quantized = stored(names[p])
         if not any(isinstance(module, nn.Embedding) or module not in blocks for module in modules):
             quantized = config.model.quantize or quantized
-        if quantized is not None:
-            require_bitsandbytes("model.quantize" if config.model.quantize else config.model.name)
         if quantized is not None or dtype.itemsize == 1:
             dtype = used_in
         if quantized is not None or dtype.itemsize == 2:

@@ -56,8 +56,8 @@ class Weights:
         self.originals = Originals(config.model, architecture, skeleton)
         self.processor_files = processor_files(config.model, architecture)
         self.count = sum(p.numel() for p in skeleton.parameters())
-        #: Whether the machine may have no room for the model in 16 bits.
-        self.is_small = config.model.quantize is not None or bool(self.originals.quantization)
+        #: If so, the machine may have no room for the model in 16 bits.
+        self.is_quantized = config.model.quantize is not None or bool(self.originals.quantization)
         # Tied parameters appear once, under their first name.
         tensors = dict(skeleton.named_parameters()) | dict(skeleton.named_buffers(remove_duplicate=False))
         owners = {name: name.rpartition(".") for name in tensors}
@@ -68,7 +68,7 @@ class Weights:
         # What lies outside the layers is read with every group of them, so a smaller group would save little.
         inside = sum(p.numel() for p in stack.parameters())
         size = min(max((self.count - inside) * len(stack) // max(inside, 1), 1), math.ceil(len(stack) / 4))
-        size = min(size, math.ceil(len(stack) / 16)) if self.is_small and config.model.pretrained else size
+        size = min(size, math.ceil(len(stack) / 16)) if self.is_quantized and config.model.pretrained else size
         self.groups = [range(start, min(start + size, len(stack))) for start in range(0, len(stack), size)]
         self.checksum = self.frozen_checksum = 0  # of samples
 
@@ -109,7 +109,7 @@ class Weights:
             stack = model.get_submodule(stack_name)
             for index in set(range(len(stack))) - set(group):
                 stack[index] = nn.Identity()
-            if self.is_small and settings.pretrained and group.start:  # the embeddings came with the first group
+            if self.is_quantized and settings.pretrained and group.start:  # the embeddings came with the first group
                 model.set_input_embeddings(nn.Identity())
                 model.set_output_embeddings(nn.Identity())
                 for inner in model.modules():

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 import transformers
 from transformers import AutoModelForCausalLM
 
-import seqpar
 from seqpar import SeqparError
 from seqpar.train.checkpoints import Position
 from seqpar.train.config import Train
@@ -21,6 +20,7 @@ from seqpar.train.config_file import load_config
 from seqpar.train.data.rows import shuffled
 from seqpar.train.schedules import Schedule
 from tests.train.runs import (
+    alone,
     engine,
     engines,
     final_model,
@@ -60,9 +60,7 @@ def test_a_weighted_best_fit_mix_has_one_curve_on_any_groups(pool, run_file, tin
     assert "data.mix.0 gives 75.0% of the sequences" in summary
     assert "data.mix.1.files: 30 document(s)" in summary
     # One group runs the same passes in their order, so each must get its own dropout wherever it is dealt.
-    seqpar.destroy()
-    train(None, run_file, *overrides)
-    seqpar.destroy()
+    alone(train, None, run_file, *overrides)
     assert logged_curve(tmp_path / "four") == pytest.approx(logged_curve(tmp_path / "out"), rel=1e-4)
 
 

@@ -124,4 +124,4 @@ def choice_for(auto: Auto, budget: Budget, model: nn.Module, length: int, mesh: 
     """All ranks of the group call this."""
     needs = budget.needs(auto, length, mesh.sp_size, mesh.ulysses_size, mesh.device.type)
     # A recomputation exchanges tokens with the experts' ranks again, so other groups must make it too.
-    return choose(auto, needs, model, mesh, with_all_groups=mesh.dp_size > 1 and expert_group([model]) is not None)
+    return choose(auto, needs, model, mesh, with_all_groups=mesh.dp_size > 1 and expert_group(model) is not None)

@@ -1,7 +1,5 @@
 """Experts that are spread over ranks. Those ranks exchange tokens in each call, so all must make the same calls."""
 
-from collections.abc import Iterable
-
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -10,11 +8,12 @@ from torch.distributed import ProcessGroup
 from seqpar.partition.spans import spans, split_evenly
 
 
-def expert_group(modules: Iterable[nn.Module]) -> ProcessGroup | None:
-    """Return the ranks that share out these modules' experts, if any do."""
-    grids = (getattr(p, "device_mesh", None) for module in modules for p in module.parameters())
-    grid = next((grid for grid in grids if grid is not None and "ep" in (grid.mesh_dim_names or ())), None)
-    return None if grid is None or grid["ep"].size() == 1 else grid.get_group("ep")
+def expert_group(module: nn.Module) -> ProcessGroup | None:
+    """Return the ranks that share out the experts in `module`, if any do."""
+    grids = (getattr(p, "device_mesh", None) for p in module.parameters())
+    groups = (grid.get_group("ep") for grid in grids if grid is not None and "ep" in (grid.mesh_dim_names or ()))
+    group = next(groups, None)
+    return None if group is None or group.size() == 1 else group
 
 
 def common_tiles(group: ProcessGroup, hidden: Tensor, length: int, can_tile: bool) -> list[range] | None:

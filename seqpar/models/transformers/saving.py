@@ -146,7 +146,7 @@ class Saver:
 
     def _tiling(self, layer: nn.Module, verdict: Verdict, tokens: int, args: tuple, kwargs: dict) -> Tiling | None:
         hidden, can_tile = tensors_in((args, kwargs))[0], self._can_tile(layer, verdict, args, kwargs)
-        length, group = tile_length(tokens, hidden), expert_group([layer])
+        length, group = tile_length(tokens, hidden), expert_group(layer)
         tiles = length if group is None else common_tiles(group, hidden, length, can_tile)
         return Tiling(verdict, tiles, ROUTER_LOGITS in (collected_outputs() or ())) if can_tile and tiles else None
 

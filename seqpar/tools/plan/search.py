@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from seqpar.mesh import init
@@ -76,7 +76,7 @@ class Search:
         devices = self.cluster.devices
         ulysses = self._widths(devices)[0]
         choice = Arrangement(ulysses, devices // ulysses, 1, self._engines(memory)[-1], memory)
-        if (state := self._state(choice).total) >= self.cluster.usable:
+        if (state := self._state(choice)).total >= self.cluster.usable:
             return None
 
         def rounded(length: float) -> int:
@@ -84,7 +84,7 @@ class Search:
             return min(max(int(length) // step, 1) * step, limit or sys.maxsize)
 
         traces: dict[int, Footprint] = {}
-        length = rounded(self._first_guess(memory, self.cluster.usable - state))
+        length = rounded(self._first_guess(memory, self.cluster.usable - state.total))
         while length not in traces:
             traces[length] = used = self.tracer.trace(choice.applied_to(self.config, length))
             low = max((n for n, each in traces.items() if self.fits(each)), default=0)
@@ -93,11 +93,7 @@ class Search:
                 length = max(rounded(low + (high - low) * self._room(traces[low], traces[high])), low)
                 if high < _NEAR * low or len(traces) >= _MOST_TRACES:
                     return self._option(choice, length, _between(traces[low], traces[high], length - low, high - low))
-            elif (
-                not 1
-                <= (scale := self._room(replace(used, kept=0, working=0, host=self._state(choice).host), used))
-                < 1.01
-            ):
+            elif not 1 <= (scale := self._room(state, used)) < 1.01:
                 # Some of the peak does not grow with the length, so the edge is further off than this scale says.
                 length = rounded(length * min(scale, 100) * (_OVERSHOOT if low else 1 / _OVERSHOOT))
         return self._option(choice, low, traces[low]) if low else None
@@ -133,13 +129,13 @@ class Search:
         return list(dict.fromkeys([next(n for n in even if self.cluster.per_node % n == 0), even[0], 1]))
 
     def _choices(self) -> list[Arrangement]:
-        devices = self.cluster.devices
+        devices, settings = self.cluster.devices, self.memory_settings()
         return [
             Arrangement(ulysses, sp // ulysses, devices // sp, engine, memory)
             for sp in range(1, devices + 1)
             if devices % sp == 0
             for ulysses in self._widths(sp)
-            for memory in self.memory_settings()
+            for memory in settings
             for engine in self._engines(memory)
         ]
 

@@ -33,15 +33,15 @@ class Fields:
         self.left = {name: value for name, value in self.all.items() if value is not None}
         for name in (data.text_field, *PROMPTS, *ANSWERS, "chosen", "rejected"):
             text = self.left.get(name)
-            if data.chats_as_text or not (isinstance(text, str) and _MESSAGES_AS_TEXT.match(text)):
+            is_a_chat = isinstance(text, str) and _MESSAGES_AS_TEXT.match(text) and _SPEAKER.search(text)
+            if data.chats_as_text or not is_a_chat:
                 continue
-            if _SPEAKER.search(text) and data.chats_as_text is None and not record.all_text:
+            if data.chats_as_text is None and not record.all_text:
                 raise SeqparError(
                     f"{self.where} has a chat's messages written out as a string, in {name}. Set "
                     "data.chats_as_text=false to read it as a chat, or true to learn that string itself."
                 )
-            if _SPEAKER.search(text):
-                self.left[name] = unpacked(self.where, name, text)
+            self.left[name] = unpacked(self.where, name, text)
 
     def has(self, *names: str) -> bool:
         return any(name in self.left for name in names)

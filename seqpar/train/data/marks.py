@@ -21,12 +21,13 @@ def wishes(where: str, owner: str, given: Mapping[str, Any]) -> dict[str, bool]:
         value = _typed(given[name])
         if name in _VERDICTS:
             found |= _verdict(where, name, value)
-        elif name in _STRETCHES and value != []:
-            raise _refusal(where, owner, name, value, "Only whole turns can be marked: give input_ids and labels")
-        elif name not in _STRETCHES and value not in (0, 1):
-            raise _refusal(where, owner, name, value, "A mark is 1 or 0, or true or false")
-        elif name not in _STRETCHES:
+        elif name in _STRETCHES:
+            if value != []:
+                raise _refusal(where, owner, name, value, "Only whole turns can be marked: give input_ids and labels")
+        elif value in (0, 1):
             found[name] = bool(value) != (name in _HIDE)
+        else:
+            raise _refusal(where, owner, name, value, "A mark is 1 or 0, or true or false")
     return found
 
 
@@ -59,8 +60,10 @@ def _verdict(where: str, name: str, value: Any) -> dict[str, bool]:
 
 def _typed(value: Any) -> Any:
     """Return a cell of a table as the truth value or the number that it spells, if it does."""
-    if not isinstance(value, str) or value.strip().lower() in _WORDS:
-        return _WORDS[value.strip().lower()] if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    if (word := value.strip().lower()) in _WORDS:
+        return _WORDS[word]
     try:
         return float(value.replace(",", "."))
     except ValueError:

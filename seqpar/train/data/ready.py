@@ -21,7 +21,8 @@ def refuse_unread_masks(fields: Fields) -> None:
     real = unpacked(fields.where, "attention_mask", fields.left.get("attention_mask")) or repeat(1)
     for name in filter(_MAY_MASK.fullmatch, fields.left):
         values, hidden = fields.left[name], -100 if "label" in name else 0
-        values = unpacked(fields.where, name, values) if str(values)[:1] == "[" else values
+        if isinstance(values, str) and values.startswith("["):
+            values = unpacked(fields.where, name, values)
         if isinstance(values, list) and any(x == hidden and is_real for x, is_real in zip(values, real, strict=False)):
             read = ", ".join(other for other in LEADING_FIELDS if other in fields.all and other not in fields.left)
             ours = "labels" if hidden else "loss_mask"

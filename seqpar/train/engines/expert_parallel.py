@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from seqpar._compat.torch import can_shard_on_own_mesh, on_own_mesh
+from seqpar._compat.torch import can_shard_on_own_mesh, give_timeout, on_own_mesh
 from seqpar.errors import SeqparError
 from seqpar.train.config import Parallel
 from seqpar.train.experts import MadeWeights, experts_in
@@ -40,8 +40,8 @@ def spread_experts(model: nn.Module, parallel: Parallel, device: str, how: str) 
 
     shape = dist.get_world_size() // parallel.ep, parallel.ep, 1
     grid = init_device_mesh(device, shape, mesh_dim_names=("copies", "ep", "tp"))
-    for group in grid.get_all_groups() if dist.get_backend() != "fake" else ():
-        group.set_timeout(timedelta(seconds=parallel.timeout))
+    for group in grid.get_all_groups():
+        give_timeout(group, timedelta(seconds=parallel.timeout))
     plan: dict[str, str] = {}
     for path, module in experts_in(model).items():
         weights = dict(module.named_parameters(recurse=False))
