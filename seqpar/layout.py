@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import operator
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -22,9 +22,11 @@ from seqpar._runtime.stand_in import traced_as
 from seqpar.collectives.moves import Pieces
 from seqpar.errors import SeqparError
 from seqpar.mesh import Mesh, MeshLike, latest_cuts, resolve
+from seqpar.partition.given import counts_of, read_documents, read_padding, read_parents
 from seqpar.partition.order import shard_runs
-from seqpar.partition.runs import Runs, in_every_row, index_of
+from seqpar.partition.runs import Runs, count, in_every_row, index_of
 from seqpar.partition.spans import split_evenly
+from seqpar.partition.tree import Tree
 
 _MEMO_SIZE = 32
 T = TypeVar("T")
@@ -50,6 +52,8 @@ class Layout:
     Args:
         doc_lens: For each batch row, the lengths of its packed documents. A flat list holds for every row.
         padding_mask: [B, S], true or 1 on real tokens.
+        parents: For each document, the number of the one that it continues, or None. Under causal attention it then
+            sees all its ancestors, so a prefix that several sequences share stands only once. List them depth first.
         shard_lens: The number of consecutive tokens on each rank. By default they differ by at most one.
 
     Example:
@@ -61,11 +65,14 @@ class Layout:
 
     seq_len: int
     doc_lens: tuple[tuple[int, ...], ...] | None
+    parents: tuple[tuple[int, ...], ...] | None  # -1 for a document that has none
     shard_lens: tuple[int, ...]
     batch_size: int | None  # None where the layout fits any batch
     mesh: Mesh
     _runs: tuple[Runs, ...]  # each rank's tokens
+    _trees: tuple[Tree, ...] | None  # for each row of doc_lens
     _order_given: bool  # by shard_lens
+    _is_dealt: bool = False
     _padding: Tensor | None
     _reads_padding: bool = False  # padded tokens are hidden as keys, and still attend as queries
     _memo: dict[Hashable, Any]
@@ -79,20 +86,21 @@ class Layout:
         doc_lens: DocLens | None = None,
         padding_mask: Tensor | None = None,
         *,
+        parents: Sequence[Sequence[int | None]] | Sequence[int | None] | None = None,
         shard_lens: Sequence[int] | None = None,
         mesh: MeshLike | None = None,
     ) -> None:
         mesh = resolve(mesh)
-        (seq_len,) = _counts("seq_len", [seq_len])
+        (seq_len,) = counts_of("seq_len", [seq_len])
         if seq_len == 0:
             raise SeqparError("seq_len=0: a sequence needs at least one token. Drop empty batches.")
-        docs, doc_rows = _documents(doc_lens, seq_len)
-        padding = _padding(padding_mask, seq_len)
+        docs, doc_rows = read_documents(doc_lens, seq_len)
+        padding = read_padding(padding_mask, seq_len)
         if padding is not None and doc_rows not in (None, len(padding)):
             raise SeqparError(
                 f"doc_lens has {doc_rows} rows and padding_mask has {len(padding)}. Give one per batch row."
             )
-        shards = split_evenly(seq_len, mesh.sp_size) if shard_lens is None else _counts("shard_lens", shard_lens)
+        shards = split_evenly(seq_len, mesh.sp_size) if shard_lens is None else counts_of("shard_lens", shard_lens)
         if len(shards) != mesh.sp_size or sum(shards) != seq_len:
             raise SeqparError(
                 f"shard_lens={list(shards)} must give a length for each of the {mesh.sp_size} ranks and add up to "
@@ -101,7 +109,11 @@ class Layout:
         batch_size = doc_rows if padding is None else len(padding)
         member_size = mesh.ulysses_size if shard_lens is None else mesh.sp_size
         vars(self).update(seq_len=seq_len, doc_lens=docs, shard_lens=shards, batch_size=batch_size, mesh=mesh)
-        vars(self).update(_runs=shard_runs(shards, docs, member_size, mesh.device.type))
+        above = read_parents(parents, docs)
+        trees = tuple(map(Tree, docs, above)) if docs and above else None
+        depths = None if trees is None else tuple(tree.depths for tree in trees)
+        vars(self).update(parents=above, _trees=trees)
+        vars(self).update(_runs=shard_runs(shards, docs, member_size, mesh.device.type, depths))
         vars(self).update(_order_given=shard_lens is not None, _padding=padding, _memo={}, _agreed=set())
         vars(self).update(_in_use=[False])
         give_handle(self)
@@ -174,11 +186,13 @@ class Layout:
         parts = [f"seq_len={self.seq_len}"]
         if self.doc_lens is not None:
             parts.append(f"doc_lens={_brief([list(row) for row in self.doc_lens])}")
+        if self.parents is not None:
+            parts.append(f"parents={_brief([list(row) for row in self.parents])}")
         if self._padding is not None:
             parts.append(f"padding_mask={fingerprint(self._padding)}")
         if self.shard_lens != split_evenly(self.seq_len, self.mesh.sp_size):
             parts.append(f"shard_lens={_brief(list(self.shard_lens))}")
-        if self.mesh.ring_size > 1:
+        if self.mesh.ring_size > 1 or self._is_dealt:
             parts.append(self._order)
         return f"Layout({', '.join(parts)})"
 
@@ -215,16 +229,35 @@ def gathered(layout: Layout, x: Tensor, dim: int) -> Tensor:
 
 
 def in_order_of(
-    layout: Layout, doc_lens: DocLens | None, padding_mask: Tensor | None, *, reads_padding: bool = True
+    layout: Layout,
+    doc_lens: DocLens | None,
+    padding_mask: Tensor | None,
+    *,
+    parents: Sequence[Sequence[int]] | None = None,
+    reads_padding: bool = True,
 ) -> Layout:
     """Return a layout with a model's own documents and padding, for the tokens that `layout` has cut.
 
     A model's mask hides padded keys alone. `reads_padding=False` promises that nobody reads a padded query's output.
     """
-    other = Layout(layout.seq_len, doc_lens, padding_mask, shard_lens=layout.shard_lens, mesh=layout.mesh)
+    sizes = layout.shard_lens
+    other = Layout(layout.seq_len, doc_lens, padding_mask, parents=parents, shard_lens=sizes, mesh=layout.mesh)
     vars(other).update(_runs=layout._runs, _reads_padding=reads_padding and padding_mask is not None)
     give_handle(other)
     return other
+
+
+def dealt_out(layout: Layout, runs: Sequence[Runs]) -> Layout:
+    """Return a layout of the same documents, in which rank r holds the tokens `runs[r]`. No user's code may get it."""
+    documents = layout.doc_lens and list(layout.doc_lens)
+    sizes = list(map(count, runs))
+    other = Layout(layout.seq_len, documents, parents=layout.parents, shard_lens=sizes, mesh=layout.mesh)
+    vars(other).update(_runs=tuple(runs), _is_dealt=True)
+    return other
+
+
+def is_dealt(layout: Layout) -> bool:
+    return layout._is_dealt
 
 
 def with_overlap(layout: Layout, overlap: int) -> Layout:
@@ -232,7 +265,7 @@ def with_overlap(layout: Layout, overlap: int) -> Layout:
 
     def build() -> Layout:
         other = in_order_of(layout, None, layout._padding, reads_padding=layout._reads_padding)
-        kept = {name: vars(layout)[name] for name in ("doc_lens", "batch_size")}
+        kept = {name: vars(layout)[name] for name in ("doc_lens", "parents", "_trees", "batch_size")}
         vars(other).update(kept, mesh=replace(layout.mesh, overlap=overlap))
         return other
 
@@ -249,6 +282,17 @@ def is_consecutive(layout: Layout) -> bool:
     return memo(
         layout, "consecutive", lambda: layout._runs == shard_runs(layout.shard_lens, None, len(layout.shard_lens))
     )
+
+
+def joins_in_order(layout: Layout, size: int) -> bool:
+    """Return whether each `size` consecutive ranks, with their shards joined, have their tokens in order."""
+    members = (sum(layout._runs[at : at + size], ()) for at in range(0, len(layout._runs), size))
+    return all(a.start < b.start for runs in members for a, b in pairwise(runs))
+
+
+def trees_of(layout: Layout) -> tuple[Tree, ...] | None:
+    """Return a tree for each row of `doc_lens`, or None if no document has a parent."""
+    return layout._trees
 
 
 def runs_by_rank(layout: Layout, batch: int = 1) -> list[Runs]:
@@ -385,45 +429,6 @@ def _can_be_marked(x: Tensor) -> bool:
 def _brief(value: list) -> str:
     text = str(value)
     return text if len(text) <= 60 else f"{text[:40]}... with checksum {zlib.crc32(text.encode()):08x}"
-
-
-def _counts(name: str, values: Any) -> tuple[int, ...]:
-    try:
-        counts = tuple(operator.index(value) for value in values)
-        if all(count >= 0 for count in counts):
-            return counts
-    except TypeError:
-        pass
-    raise SeqparError(f"{name} holds {values!r:.80}. It counts tokens: use whole numbers from 0 up.")
-
-
-def _documents(doc_lens: Any, seq_len: int) -> tuple[tuple[tuple[int, ...], ...] | None, int | None]:
-    """The lengths row by row, and the number of batch rows that they demand."""
-    if doc_lens is None:
-        return None, None
-    doc_lens = doc_lens.tolist() if hasattr(doc_lens, "tolist") else doc_lens
-    if not isinstance(doc_lens, Sequence) or not doc_lens:
-        raise SeqparError(f"doc_lens={doc_lens!r} lists no documents. Pass lengths per row, such as [[3, 5], [8]].")
-    nested = isinstance(doc_lens[0], Sequence) or getattr(doc_lens[0], "ndim", 0) > 0
-    rows = tuple(_counts("doc_lens", row) for row in (doc_lens if nested else [doc_lens]))
-    for index, row in enumerate(rows):
-        if sum(row) != seq_len:
-            raise SeqparError(
-                f"The documents of row {index} add up to {sum(row)} tokens, but seq_len={seq_len}. Every token needs a "
-                "document: list trailing padding as one more."
-            )
-    return rows, len(rows) if nested else None
-
-
-def _padding(mask: Tensor | None, seq_len: int) -> Tensor | None:
-    if mask is None:
-        return None
-    mask = torch.as_tensor(mask).detach().cpu()
-    if mask.ndim != 2 or mask.shape[1] != seq_len:
-        raise SeqparError(f"padding_mask has shape {list(mask.shape)}. Pass the whole batch's mask, [B, {seq_len}].")
-    if not ((mask == 0) | (mask == 1)).all():
-        raise SeqparError("padding_mask holds values other than 0 and 1. Mark real tokens True and padding False.")
-    return mask != 0
 
 
 def _token_dim(method: str, x: Tensor, dim: int, length: int, expected: str) -> int:

@@ -67,7 +67,7 @@ def speed_of(kernel: Kernel, capability: int, passed_over: Mapping[str, str] = {
 
 def _verdict(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, request: Request) -> bool | str:
     if request.ring and not isinstance(kernel, RingKernel):
-        return "a ring merges by log-sum-exp, and it has no forward and backward that give and take one"
+        return "a ring or a tree merges by log-sum-exp, and it has no forward and backward that give and take one"
     return kernel.supports(q, k, v, request)
 
 

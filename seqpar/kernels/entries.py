@@ -33,13 +33,31 @@ class _Step(IntEnum):
     SLIDE = 4  # one more at the end and one fewer at the start, but narrower than the window
 
 
+def in_order(first: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return queries with their `first` and `stop`, arranged so that a tree's branches read one copy of their keys.
+
+    Under a window, each query of a branch stands twice: with the keys that its whole branch sees, and with the others.
+    """
+    if not len(_falls(first, stop)):
+        return np.arange(len(first)), first, stop
+    ends = np.append(np.flatnonzero((np.diff(first) < 0) | (np.diff(stop) != 0)), len(first) - 1)
+    cut = first[ends].repeat(np.diff(ends, prepend=-1))
+    alike, more = np.lexsort((cut, stop)), np.flatnonzero(first < cut)
+    return np.append(alike, more), np.append(cut[alike], first[more]), np.append(stop[alike], cut[more])
+
+
+def _falls(first: np.ndarray, stop: np.ndarray) -> np.ndarray:
+    return np.flatnonzero((np.diff(first) < 0) | (np.diff(stop) < 0)) + 1
+
+
 def entries(first: np.ndarray, stop: np.ndarray) -> tuple[list[FlashEntry], int]:
     """Entries that hold each visible pair once, and the window of the causal ones.
 
-    Query i sees the keys from first[i] up to stop[i]. It sees at least one, and neither array ever falls.
+    Query i sees the keys from first[i] up to stop[i]. It sees at least one. Where an array falls, keys are copied.
     """
     window = int((stop - first).max())
-    found = list(_cover(0, first, stop, window))
+    stretches = pairwise([0, *_falls(first, stop).tolist(), len(first)])
+    found = [entry for a, b in stretches for entry in _cover(a, first[a:b], stop[a:b], window)]
     # A single query fits either launch, so it should not cause one.
     causal = any(entry.causal and len(entry.queries) > 1 for entry in found)
     return [entry._replace(causal=causal) if len(entry.queries) == 1 else entry for entry in found], window

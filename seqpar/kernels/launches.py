@@ -13,7 +13,7 @@ from einops import rearrange
 from torch import Tensor
 
 from seqpar._runtime.randomness import seeded
-from seqpar.kernels.entries import FlashEntry, entries
+from seqpar.kernels.entries import FlashEntry, entries, in_order
 from seqpar.kernels.long_entries import DenseShapes
 from seqpar.kernels.mask import Mask
 from seqpar.kernels.partial import finite
@@ -172,7 +172,8 @@ def _launches(mask: Mask, batch: int, device: torch.device, shapes: DenseShapes 
     seeing = np.flatnonzero((stop > first) & (reach.real.numpy() if skips_padding else True))
     if not len(seeing):
         return Launches([], False, False)
-    found, window = entries(first[seeing], stop[seeing])
+    order, first, stop = in_order(first[seeing], stop[seeing])
+    seeing, (found, window) = seeing[order], entries(first, stop)
     dense, rest = ([], found) if shapes is None else shapes.split(found, window, heads)
     by_mask: list[list[FlashEntry]] = [[entry for entry in rest if entry.causal == causal] for causal in (True, False)]
     each, queries, keys = [], [], []

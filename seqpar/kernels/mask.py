@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from seqpar.partition.order import Documents
-from seqpar.partition.runs import index_of
+from seqpar.partition.runs import count, index_of, overlap
 from seqpar.partition.spans import spans
 from seqpar.partition.tiles import Band, Segment
-from seqpar.partition.visibility import Excerpt, Visibility
+from seqpar.partition.tree import Tree
+from seqpar.partition.visibility import Excerpt, TreeVisibility, Visibility
 
 T = TypeVar("T")
 Rule = Callable[[range, range], Tensor]
@@ -53,6 +54,8 @@ class Mask:
     offset: int = 0
     # The tensors are [1, N, tokens, H], and hold just these tokens. All else here still describes the whole batch.
     excerpt: Excerpt | None = None
+    # For each row of the documents, which are then branches. Only a tree's `layers` go to a kernel.
+    trees: tuple[Tree, ...] | None = None
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -74,17 +77,36 @@ class Mask:
         """Every document that has queries and real keys, without the padding at its ends that nobody reads."""
         return list(self._segments())
 
+    @cached_property
+    def layers(self) -> list["Mask"]:
+        """The masks that add up to a tree: each branch on itself, and then on the first, second... run of its path."""
+        rows = list(self._rows())
+        by_layer = [self.segments]
+        for layer in range(max(len(path) for tree in self.trees or () for path in tree.paths) - 1):
+            by_layer.append([x for row, alike in rows for x in self._on_ancestors(layer, row, alike)])
+        masks = [replace(self, trees=None, excerpt=None) for _ in by_layer]
+        for mask, segments in zip(masks, by_layer, strict=True):
+            vars(mask).update(segments=segments, ragged=True)
+        return masks
+
     def visibility(self, batch: int) -> Visibility:
         """`batch` is the number of rows. An excerpt knows its own."""
         batch = batch if self.excerpt is None else self.excerpt.batch
-        return self.memo(
-            ("visibility", batch), lambda: Visibility(self.segments, self.band, batch, self.q_len, self.kv_len)
-        )
+
+        def build() -> Visibility:
+            if (trees := self.trees) is None:
+                return Visibility(self.segments, self.band, batch, self.q_len, self.kv_len)
+            families = [
+                Segment(rows, x, x, 0, False) for row, rows in self._rows() for x in trees[row % len(trees)].families
+            ]
+            return TreeVisibility(families, [layer.visibility(batch) for layer in self.layers])
+
+        return self.memo(("visibility", batch), build)
 
     def excerpted(self, excerpt: Excerpt) -> "Mask":
         """The same mask for some of its tokens. It shares what has been worked out about the whole."""
         part = replace(self, excerpt=excerpt)
-        vars(part).update(segments=self.segments, ragged=self.ragged)
+        vars(part).update(segments=self.segments, ragged=self.ragged, **{"layers": self.layers} if self.trees else {})
         part._memo["visibility", excerpt.batch] = self.visibility(excerpt.batch)
         return part
 
@@ -128,17 +150,35 @@ class Mask:
         real = self.real_keys(queries.device).expand(visibility.batch, -1)[keys // self.kv_len, keys % self.kv_len]
         return Reach(first, stop, place, queries, keys, real)
 
+    def _rows(self) -> Iterator[tuple[int, slice]]:
+        """Yield the number of each row that has segments of its own, and the rows of the batch that it stands for."""
+        q_docs, kv_docs = self.q_docs or ((self.q_len,),), self.kv_docs or ((self.kv_len,),)
+        padded = 0 if self.padding is None or self.padding.all() else len(self.padding)
+        if not padded and len(set(q_docs)) == len(set(kv_docs)) == 1 and len(self.trees or ()) <= 1:
+            yield 0, slice(None)
+        else:
+            yield from ((row, slice(row, row + 1)) for row in range(max(len(q_docs), len(kv_docs), padded)))
+
     def _segments(self) -> Iterator[Segment]:
         q_docs, kv_docs = self.q_docs or ((self.q_len,),), self.kv_docs or ((self.kv_len,),)
-        padding = self.padding if self.padding is not None and not self.padding.all() else None
-        alike = padding is None and len(set(q_docs)) == len(set(kv_docs)) == 1
-        for row in range(1 if alike else max(len(q_docs), len(kv_docs), 0 if padding is None else len(padding))):
-            rows = slice(None) if alike else slice(row, row + 1)
+        for row, rows in self._rows():
             for q, k in zip(spans(q_docs[row % len(q_docs)]), spans(kv_docs[row % len(kv_docs)]), strict=True):
-                shift, holes = k.start - q.start + self.offset, False
-                if padding is not None:
-                    real = padding[row, k.start : k.stop].nonzero().flatten() + k.start
-                    k = range(int(real[0]), int(real[-1]) + 1) if len(real) else range(0)
-                    holes, q = len(real) < len(k), k if self.self_attention else q
-                if q and k:
-                    yield Segment(rows, q, k, shift, holes)
+                real, holes = self._without_padding(row, k)
+                if (asking := real if self.self_attention and self.padding is not None else q) and real:
+                    yield Segment(rows, asking, real, k.start - q.start + self.offset, holes)
+
+    def _on_ancestors(self, layer: int, row: int, rows: slice) -> Iterator[Segment]:
+        assert self.trees is not None
+        for *before, q in (path for path in self.trees[row % len(self.trees)].paths if len(path) > layer + 1):
+            shift = before[layer].start + count(before[layer:]) - q.start
+            real, holes = self._without_padding(row, before[layer])
+            if (asking := overlap(q, range(real.stop - shift + self.band.farthest))) and real:
+                yield Segment(rows, asking, real, shift, holes)
+
+    def _without_padding(self, row: int, k: range) -> tuple[range, bool]:
+        """Return `k` without the padding at its ends, and whether any is left inside."""
+        if self.padding is None:
+            return k, False
+        real = self.padding[row, k.start : k.stop].nonzero().flatten() + k.start
+        k = range(int(real[0]), int(real[-1]) + 1) if len(real) else range(0)
+        return k, len(real) < len(k)

@@ -33,7 +33,8 @@ def explain(model: nn.Module, *, quiet: bool = False) -> Plan:
         )
     entries = {joined(path, name): entry for path, plan in plans.items() for name, entry in plan.items()}
     memory = "; ".join(plan.memory for plan in plans.values() if plan.memory) or None
-    found = Plan(entries, sum(plan.whole_share for plan in plans.values()) / len(plans), memory)
+    prefixes = "; ".join(plan.prefixes for plan in plans.values() if plan.prefixes) or None
+    found = Plan(entries, sum(plan.whole_share for plan in plans.values()) / len(plans), memory, prefixes)
     if not quiet:
         print(found)
     return found

@@ -25,6 +25,7 @@ def parallelize(
     kernel: str | Kernel = "auto",
     route: str = "auto",
     plan: Mapping[str, str | Entry] | None = None,
+    share_prefixes: bool = True,
     mesh: MeshLike | None = None,
 ) -> M:
     """Make a model of transformers or diffusers split its tokens over the SP group. Returns it, changed in place.
@@ -34,7 +35,8 @@ def parallelize(
     For one of transformers: with `labels`, the result has the unsharded loss and no logits; without, outputs come back
     whole. The forward takes three more keywords: `return_logits=True` for whole logits beside the loss; and, but for
     encoder-decoders, `return_shards=True` for this rank's tokens of the logits and hidden states and
-    `return_log_probs=True` for the log-probability of each label.
+    `return_log_probs=True` for the log-probability of each label, at a `temperature`, and with `return_entropy=True`
+    beside the entropy there.
 
     Args:
         model: A model of transformers or diffusers, or PEFT around one.
@@ -44,6 +46,7 @@ def parallelize(
             device.
         kernel, route: As for `attention`.
         plan: Styles, "gather" or "shard", for the modules whose names match. `explain` shows what is done unasked.
+        share_prefixes: Compute once the tokens with which several rows or packed documents start.
         mesh: By default, the one from `init`.
 
     Example:
@@ -55,6 +58,8 @@ def parallelize(
         >>> model(input_ids=ids, labels=ids).loss.backward()
     """
     memory, kernel = settings_for(save_memory, memory_limit), kernel if kernel == "auto" else named(kernel)
+    if not isinstance(share_prefixes, bool):
+        raise SeqparError(f"share_prefixes={share_prefixes!r} must be True or False.")
     how = Options(kernel=kernel, route=check_route(route), lean=bool(memory.tile_layers))
     if (inner := diffusers_model_in(model)) is not None:
         from seqpar.models.diffusers import DiffusionModel
@@ -67,7 +72,7 @@ def parallelize(
     else:
         from seqpar.models.transformers.model import install
 
-        install(model, resolve(mesh), how, memory, plan)
+        install(model, resolve(mesh), how, memory, plan, share_prefixes)
     return model
 
 

@@ -34,6 +34,7 @@ class Plan(Mapping[str, Entry]):
     entries: Mapping[str, Entry]
     whole_share: float  # of the activations' bytes, the part that every rank computes for the whole sequence
     memory: str | None = None  # what the layers kept in the latest pass
+    prefixes: str | None = None  # whether its rows were computed once where they start alike, or why not
 
     def __getitem__(self, name: str) -> Entry:
         return self.entries[name]
@@ -54,7 +55,7 @@ class Plan(Mapping[str, Entry]):
         lines = [
             f"{name:<{width}}  {style:<8}  {reason}" for name, style, reason in [("module", "style", "why"), *rows]
         ]
-        lines += [f"Memory: {self.memory}"] * bool(self.memory)
+        lines += [f"Memory: {self.memory}"] * bool(self.memory) + [f"Prefixes: {self.prefixes}"] * bool(self.prefixes)
         return "\n".join([*lines, f"Not split: {self.whole_share:.0%} of the activations"])
 
 

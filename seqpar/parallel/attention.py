@@ -16,8 +16,17 @@ from seqpar.collectives.exchange import transposed
 from seqpar.collectives.traffic import note_kernel, note_route
 from seqpar.errors import SeqparError, SeqparWarning
 from seqpar.kernels import Kernel, Request
+from seqpar.kernels.excerpts import attend_to_tree
 from seqpar.kernels.protocol import cut_heads
-from seqpar.layout import Layout, check_layout, is_first_of_its_kind, must_compare, runs_by_rank, summary_of
+from seqpar.layout import (
+    Layout,
+    check_layout,
+    is_first_of_its_kind,
+    joins_in_order,
+    must_compare,
+    runs_by_rank,
+    summary_of,
+)
 from seqpar.mesh import Mesh, MeshLike, for_heads
 from seqpar.parallel.choice import choose_together, warn_if_slow
 from seqpar.parallel.compiled import attention_body, cast_for_autocast, opaque_attention
@@ -211,7 +220,7 @@ def _prepare(
         summary_of(queries, {**facts, **options.facts()}),
         replace(decision.request, alibi_slopes=None, sinks=None, bias=None),
         decision.choice,
-        path_for(decision, q, held, mesh),
+        path_for(decision, q, held, mesh, all(joins_in_order(each, mesh.ulysses_size) for each in (queries, keys))),
         decision.routes.chosen,
         kind_of(request.mask),
     )
@@ -253,7 +262,8 @@ def attend_whole(
     choice = choose_together(options.kernel, q, k, v, request, None, options.preferred)
     warn_if_slow(choice, q)
     note_kernel(kind_of(request.mask), choice.kernel.name)
-    return kept_whole(choice.kernel.attend, q, k, v, request)
+    attend: Any = partial(attend_to_tree, choice.kernel) if request.mask.trees else choice.kernel.attend
+    return kept_whole(attend, q, k, v, request)
 
 
 def explain_kernel(

@@ -1,6 +1,7 @@
 """`seqpar.halo`."""
 
 from collections.abc import Callable
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -10,9 +11,9 @@ from seqpar._runtime.agreement import Summary
 from seqpar._runtime.stand_in import traced_as
 from seqpar.collectives.fetch import Fetch
 from seqpar.errors import SeqparError
-from seqpar.layout import Layout, agree_once, check_layout, memo, must_compare, runs_by_rank
+from seqpar.layout import Layout, agree_once, check_layout, memo, must_compare, runs_by_rank, trees_of
 from seqpar.partition.pieces import pieces_of
-from seqpar.partition.runs import index_of, overlap, union
+from seqpar.partition.runs import count, index_of, overlap, union
 from seqpar.partition.transfer import transfer
 
 
@@ -28,6 +29,8 @@ def halo(
     apply: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
     """Extend this rank's tokens with their neighbours on other ranks, and with zeros past a document's edge.
+
+    In a tree, a document's earlier neighbours are the last tokens of its ancestors.
 
     Where the rank holds one piece of one document, the result has `before` + its tokens + `after`. Packed documents and
     rings give it several pieces. Each then comes with its own neighbours, one after another, and rows with fewer end in
@@ -50,10 +53,12 @@ def halo(
         raise SeqparError(f"halo got a {type(layout).__name__} as its layout. Pass a seqpar.Layout.")
 
     def describe() -> Summary:
-        if not all(type(count) is int and count >= 0 for count in (before, after)):
+        if not all(type(n) is int and n >= 0 for n in (before, after)):
             raise SeqparError(f"before={before!r} and after={after!r} count tokens. Use whole numbers from 0 up.")
         if not isinstance(x, Tensor) or type(dim) is not int or not -x.ndim <= dim < x.ndim:
             raise SeqparError(f"halo got a {type(x).__name__} and dim={dim!r}. Pass a tensor and its dim of tokens.")
+        if after and layout.parents is not None:
+            raise SeqparError(f"after={after}: in a tree, other tokens follow in each branch. Use after=0.")
         others = _by_rows(x, dim).shape
         check_layout("layout", layout, layout.mesh, others[0], others[1])
         facts = {"shape": (others[0], *others[2:]), "dtype": x.dtype, "neighbours": (before, after)}
@@ -94,10 +99,14 @@ def _schedule(
 ) -> tuple[Fetch, Tensor, Tensor]:
     """The fetch; for each place of the result, its source in that; and for each own token, its place after `apply`."""
     held, rank, whole = runs_by_rank(layout), layout.mesh.sp_rank, range(layout.seq_len)
+    documents, trees = layout.doc_lens or [[layout.seq_len]], trees_of(layout)
     wanted = [union(overlap(range(run.start - before, run.stop + after), whole) for run in runs) for runs in held]
+    for other, runs in enumerate(held if trees else ()):
+        earlier = [piece.latest(before) for piece in pieces_of(runs, documents, trees)]
+        wanted[other] = union(chain(runs, *earlier))
     fetch = Fetch(transfer(held, wanted, rank), layout.mesh.sp_group, device, "halo")
-    near, documents = index_of(wanted[rank]), layout.doc_lens or [[layout.seq_len]]
-    pieces, margin = pieces_of(held[rank], documents), before + after
+
+    near, pieces, margin = index_of(wanted[rank]), pieces_of(held[rank], documents, trees), before + after
     by_row = [[piece for piece in pieces if piece.row == row] for row in range(len(documents))]
     # With no tokens, the window still needs one place to stand.
     width = max(layout.local_len + margin * max(map(len, by_row)), margin + 1)
@@ -106,10 +115,12 @@ def _schedule(
     for row, own in enumerate(by_row if pieces else ()):
         starts = [piece.at + number * margin for number, piece in enumerate(own)]
         kept[row] = index_of(range(start, start + len(piece.tokens)) for start, piece in zip(starts, own, strict=True))
-        read = [overlap(range(p.tokens.start - before, p.tokens.stop + after), p.document) for p in own]
-        shifts = [start + before - piece.tokens.start for start, piece in zip(starts, own, strict=True)]
-        places = index_of(range(run.start + by, run.stop + by) for run, by in zip(read, shifts, strict=True))
-        sources[row, places] = torch.searchsorted(near, index_of(read))
+        earlier = [piece.latest(before) for piece in own]
+        later = [overlap(range(p.tokens.start, p.tokens.stop + after), p.document) for p in own]
+        read = [(*runs, run) for runs, run in zip(earlier, later, strict=True)]
+        firsts = [start + before - count(x) for start, x in zip(starts, earlier, strict=True)]
+        places = index_of(range(first, first + count(runs)) for first, runs in zip(firsts, read, strict=True))
+        sources[row, places] = torch.searchsorted(near, index_of(chain(*read)))
     rows = torch.arange(batch, device="cpu")[:, None]
     sources = torch.where(sources < 0, len(near) * batch, sources * batch + rows)
     return fetch, sources.to(device), (kept + rows * (width - margin)).to(device)

@@ -12,7 +12,7 @@ from seqpar.errors import SeqparError
 from seqpar.kernels import Kernel, Mask, Request
 from seqpar.kernels.choice import KERNELS, named
 from seqpar.kernels.mask import Rule
-from seqpar.layout import Layout, memo, skips_padding
+from seqpar.layout import Layout, memo, skips_padding, trees_of
 from seqpar.partition.routes import ROUTES
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -98,7 +98,8 @@ class Options:
         key = "mask", self.causal, self.window, self.rule, None if kv_layout is layout else kv_layout
         mask = memo(layout, key, lambda: self._mask(layout, kv_layout))
         scale = q.shape[3] ** -0.5 if self.scale is None else float(self.scale)
-        request = self.with_tensors(Request(mask, scale, float(self.dropout_p), self.softcap), q.device)
+        request = Request(mask, scale, float(self.dropout_p), self.softcap, ring=mask.trees is not None)
+        request = self.with_tensors(request, q.device)
         if (bias := request.bias) is not None:
             whole = [len(q), q.shape[1], mask.q_len, mask.kv_len]
             if any(size not in (1, wanted) for size, wanted in zip(bias.shape, whole, strict=True)):
@@ -118,11 +119,15 @@ class Options:
         return replace(request, alibi_slopes=slopes, sinks=sinks, bias=bias)
 
     def _mask(self, layout: Layout, kv_layout: Layout) -> Mask:
-        q_docs, kv_docs = paired_documents(layout, kv_layout, "layout and kv_layout")
+        trees = trees_of(layout) if self.causal and kv_layout is layout else None
+        if trees is None:
+            q_docs, kv_docs = paired_documents(layout, kv_layout, "layout and kv_layout")
+        else:
+            q_docs = kv_docs = tuple(tree.branches for tree in trees)
         window = None if self.window is None else int(self.window)
         lengths = layout.seq_len, kv_layout.seq_len
         padding, same_tokens = kv_layout.padding_mask, kv_layout is layout and skips_padding(layout)
-        return Mask(*lengths, bool(self.causal), window, q_docs, kv_docs, padding, same_tokens, self.rule)
+        return Mask(*lengths, bool(self.causal), window, q_docs, kv_docs, padding, same_tokens, self.rule, trees=trees)
 
 
 def check_route(route: object) -> str:
@@ -133,6 +138,11 @@ def check_route(route: object) -> str:
 
 def paired_documents(a: Layout, b: Layout, names: str) -> tuple[tuple[tuple[int, ...], ...] | None, ...]:
     """The document lengths of two layouts whose n-th documents belong together, with as many rows each."""
+    if a.parents is not None or b.parents is not None:
+        raise SeqparError(
+            "A layout with parents is a tree, in which a prefix cannot see what continues it. It serves causal "
+            "self-attention alone: call seqpar.attention with causal=True, and with no kv_layout or joint stream."
+        )
     if a.doc_lens is None and b.doc_lens is None:
         return None, None
     docs = [layout.doc_lens or ((layout.seq_len,),) for layout in (a, b)]

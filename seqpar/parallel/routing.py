@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 from seqpar._runtime.keeping import kept_kernel
 from seqpar.errors import SeqparError
 from seqpar.kernels import Mask, Request
+from seqpar.kernels.excerpts import attend_to_tree
 from seqpar.mesh import Mesh
 from seqpar.parallel.choice import Choice, choose_together
 from seqpar.parallel.fetch_routes import Divided
@@ -78,7 +79,7 @@ def decide(
         return pick(routes.routes(mask.visibility(len(q)), held(), widths, mesh.ring_size, overlap=overlap))
 
     def on(route: str, note: str | None = None) -> Decision:
-        asked = replace(request, ring=route != "ulysses" and mesh.sp_size > 1)
+        asked = replace(request, ring=request.ring or (route != "ulysses" and mesh.sp_size > 1))
         notes = found.notes if note is None else found.notes | {found.chosen: note}
         choice = choose_together(options.kernel, q, k, v, asked, group, options.preferred)
         return Decision(Routes(route, found.routes, notes), choice, asked, chunks)
@@ -106,11 +107,13 @@ def decide(
     return on(repriced.chosen, f"its kernel, {kernel.name!r}, takes {slowdown:.2f} times as long as that of {own}")
 
 
-def path_for(decision: Decision, q: Tensor, held: Callable[[], Holdings], mesh: Mesh) -> Path:
+def path_for(decision: Decision, q: Tensor, held: Callable[[], Holdings], mesh: Mesh, in_order: bool) -> Path:
+    """`in_order` says that the mesh's own exchange leaves the tokens of each of its members in order."""
     name, kernel, mask = decision.routes.chosen, decision.choice.kernel, decision.request.mask
-    chunks, is_own = decision.chunks, name == own_route(mesh.ring_size)
+    chunks, is_own = decision.chunks, in_order and name == own_route(mesh.ring_size)
     if mesh.sp_size == 1 or (is_own and name == "ulysses"):
-        return Path(mesh, chunks, partial(kept_kernel, kernel.attend))
+        attend = partial(attend_to_tree, kernel) if mask.trees else partial(kept_kernel, kernel.attend)
+        return Path(mesh, chunks, attend)
     route = decision.routes.routes[name]  # type: ignore[index]
 
     def build() -> tuple[Mesh, Any]:

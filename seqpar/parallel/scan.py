@@ -17,9 +17,19 @@ from seqpar.collectives.moves import Pieces
 from seqpar.collectives.traffic import note_route, note_sent
 from seqpar.errors import SeqparError
 from seqpar.kernels.partial import wide
-from seqpar.layout import Layout, agree_once, check_layout, gathered, is_consecutive, memo, must_compare, runs_by_rank
+from seqpar.layout import (
+    Layout,
+    agree_once,
+    check_layout,
+    gathered,
+    is_consecutive,
+    memo,
+    must_compare,
+    runs_by_rank,
+    trees_of,
+)
 from seqpar.partition.pieces import Piece, Recurrence, batches_of, pieces_of, prefers_state
-from seqpar.partition.runs import Runs, index_of
+from seqpar.partition.runs import Runs, count, index_of, moved
 from seqpar.partition.spans import spans, split_evenly
 
 RECURRENCE = "a recurrence"  # its kind in a count of the traffic
@@ -40,6 +50,9 @@ def scan(
     packed: bool = False,
 ) -> Tensor:
     """This rank's tokens of a causal recurrence over the whole sequence, whose state starts afresh in each document.
+
+    In a tree, a document goes on from its parent's last state. Without `values`, `fn` cannot be given a state, so it
+    runs over a shared prefix once for each branch.
 
     Args:
         fn: `fn(*tensors, *weights)` runs the recurrence along dim 1 from an empty state, and returns a tensor like its
@@ -68,8 +81,10 @@ def scan(
     def plain(*xs: Tensor | None, **edges: Tensor) -> Tensor:
         return fn(*xs, **edges) if values is None else fn(*xs, state=None, **edges)[0]
 
-    whole = partial(_by_documents, plain, layout, packed)
-    if mesh.sp_size == 1:
+    whole = partial(_by_documents if layout.parents is None else _by_paths, plain, layout, packed)
+    if values is not None and route == "auto" and layout.parents is not None:
+        route = "state"
+    elif mesh.sp_size == 1:
         return whole(tensors, weights)
     if values is not None and route == "auto":
         shape = shape_of(tensors, values)
@@ -98,7 +113,7 @@ def _describe(xs: Sequence[Tensor], layout: Layout, weights: Sequence[Any], valu
     for x in xs:
         check_layout("layout", layout, layout.mesh, len(x), x.shape[1])
     fits = all(w is None or (isinstance(w, Tensor) and w.shape[:1] == (max(counts),)) for w in weights)
-    if not fits or any(not count or max(counts) % count for count in counts) or len({len(x) for x in xs}) > 1:
+    if not fits or any(not n or max(counts) % n for n in counts) or len({len(x) for x in xs}) > 1:
         raise SeqparError(
             f"scan got tensors {[list(x.shape) for x in xs]}. They need one batch size and, in dim 2, head counts "
             f"that divide the largest. Each of the weights needs those {max(counts)} heads in dim 0."
@@ -122,9 +137,8 @@ def _documents(layout: Layout, batch: int) -> Sequence[Sequence[int]]:
 
 
 def _pieces(layout: Layout, batch: int) -> list[list[Piece]]:
-    return memo(
-        layout, ("pieces", batch), lambda: [pieces_of(runs, _documents(layout, batch)) for runs in runs_by_rank(layout)]
-    )
+    documents, trees = _documents(layout, batch), trees_of(layout)
+    return memo(layout, ("pieces", batch), lambda: [pieces_of(runs, documents, trees) for runs in runs_by_rank(layout)])
 
 
 class _Calls(NamedTuple):
@@ -211,6 +225,24 @@ def _by_documents(
     return calls.output([fn(*inputs, *weights, **calls.keywords(n)) for n, inputs in enumerate(calls.inputs(xs))])
 
 
+def _by_paths(
+    fn: Callable[..., Tensor], layout: Layout, packed: bool, xs: Sequence[Tensor], weights: Sequence[Any]
+) -> Tensor:
+    """On tensors that hold a whole tree. The path of each branch becomes a document."""
+    batch, device, trees = len(xs[0]), xs[0].device, trees_of(layout) or ()
+
+    def build() -> tuple[Layout, Tensor, Tensor]:
+        paths = [(row, path) for row in range(batch) for path in trees[row % len(trees)].paths]
+        lengths = [count(path) for _, path in paths]
+        tokens = index_of((moved(run, row * layout.seq_len) for row, path in paths for run in path), device)
+        own = (span[-len(path[-1]) :] for span, (_, path) in zip(spans(lengths), paths, strict=True))
+        return Layout(sum(lengths), lengths, mesh=layout.mesh), tokens, index_of(own, device)
+
+    apart, tokens, own = memo(layout, ("paths", batch, device), build)
+    y = _by_documents(fn, apart, packed, [x.flatten(0, 1).index_select(0, tokens)[None] for x in xs], weights)
+    return y[0].index_select(0, own).unflatten(0, (batch, -1))
+
+
 def _by_heads(
     fn: Callable[..., Tensor], xs: Sequence[Tensor], weights: Sequence[Any], heads: int, layout: Layout
 ) -> Tensor:
@@ -285,24 +317,24 @@ def _by_state(
     none = like.new_zeros(0, heads, keys, size + keys, dtype=dtype) + tie
     mine = torch.cat([none, *(ends[piece] for piece in cut[group.rank()])])
     note_sent(mine.nbytes * (group.size() - 1) * (1 + mine.requires_grad))
-    everyone = Pieces(0, list(map(len, cut)), group).all_gather(mine)
+    everyone = mine if group.size() == 1 else Pieces(0, list(map(len, cut)), group).all_gather(mine)
     states = _states([piece for own in cut for piece in own], everyone, size)
     for call, pieces in enumerate(calls.batches):
         if pieces[0].continues:
             own, reads = ys[call].split([size, keys], 3)
-            first = torch.stack([states[piece.row, piece.tokens.start] for piece in pieces])
+            first = torch.stack([states[piece.row, piece.latest(1)[0].stop] for piece in pieces])
             ys[call] = own + calls.read(call, reads.contiguous(), first.to(reads.dtype))
     y = calls.output(ys) if ys else like
     return y + everyone[:0].sum().to(y.dtype)
 
 
 def _states(pieces: list[Piece], ends: Tensor, size: int) -> dict[tuple[int, int], Tensor]:
-    """By row and token, the state before that token. `ends` has each piece's own state beside its carrying matrix."""
+    """By row, the state at the end of each piece. `ends` has each piece's own state beside its carrying matrix."""
     states: dict[tuple[int, int], Tensor] = {}
     with torch.autocast(ends.device.type, enabled=False):
         for piece, end in sorted(zip(pieces, ends.unbind(), strict=True), key=lambda pair: pair[0].tokens.start):
             state = end[..., :size]
             if piece.continues:
-                state = state + end[..., size:] @ states[piece.row, piece.tokens.start]
+                state = state + end[..., size:] @ states[piece.row, piece.latest(1)[0].stop]
             states[piece.row, piece.tokens.stop] = state
     return states

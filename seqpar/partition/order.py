@@ -18,22 +18,29 @@ SMALLEST_BLOCK, SMALLEST_ON_DEVICE = 16, 256
 
 
 def shard_runs(
-    shards: tuple[int, ...], docs: Documents | None, member_size: int, device: str = "cpu"
+    shards: tuple[int, ...],
+    docs: Documents | None,
+    member_size: int,
+    device: str = "cpu",
+    depths: Documents | None = None,
 ) -> tuple[Runs, ...]:
     """The tokens of each rank, which is to hold `shards[rank]`. `member_size` consecutive ranks are a ring's member."""
     members = [shards[start : start + member_size] for start in range(0, len(shards), member_size)]
     block = SMALLEST_BLOCK if device == "cpu" else SMALLEST_ON_DEVICE
-    held = balance(tuple(map(sum, members)), docs, block) if len(members) > 1 else [(range(sum(shards)),)]
+    held = balance(tuple(map(sum, members)), docs, block, depths) if len(members) > 1 else [(range(sum(shards)),)]
     return tuple(portion(runs, part) for runs, sizes in zip(held, members, strict=True) for part in spans(sizes))
 
 
 @lru_cache(maxsize=16)
-def balance(sizes: tuple[int, ...], docs: Documents | None, smallest: int = SMALLEST_BLOCK) -> tuple[Runs, ...]:
+def balance(
+    sizes: tuple[int, ...], docs: Documents | None, smallest: int = SMALLEST_BLOCK, depths: Documents | None = None
+) -> tuple[Runs, ...]:
     """Runs of `sizes[m]` tokens in all for member m: as few as even out the work of the rows with these documents.
 
-    One document gives the zigzag, in which each member has an early block and the matching late one.
+    One document gives the zigzag, in which each member has an early block and the matching late one. `depths` has,
+    for each document of a tree, the number of tokens that it sees before its own.
     """
-    work = _work_before(docs or ((sum(sizes),),))
+    work = _work_before(docs or ((sum(sizes),),), depths)
 
     def busiest(order: tuple[Runs, ...]) -> int:
         return max(sum(work(run.stop) - work(run.start) for run in runs) for runs in order)
@@ -48,18 +55,22 @@ def balance(sizes: tuple[int, ...], docs: Documents | None, smallest: int = SMAL
     return best
 
 
-def _work_before(docs: Documents) -> Callable[[int], int]:
+def _work_before(docs: Documents, depths: Documents | None = None) -> Callable[[int], int]:
     """The number of query-key pairs of the queries before a position, over all rows."""
+
+    def pairs(tokens: int, depth: int) -> int:
+        return tokens * (tokens + 1) // 2 + tokens * depth
+
     rows = [
-        (list(accumulate(row, initial=0)), list(accumulate((n * (n + 1) // 2 for n in row), initial=0))) for row in docs
+        (list(accumulate(row, initial=0)), list(accumulate(map(pairs, row, deep), initial=0)), (*deep, 0))
+        for row, deep in zip(docs, depths or [(0,) * len(row) for row in docs], strict=True)
     ]
 
     def work(position: int) -> int:
         total = 0
-        for starts, before in rows:
+        for starts, before, deep in rows:
             doc = bisect_right(starts, position) - 1
-            inside = position - starts[doc]
-            total += before[doc] + inside * (inside + 1) // 2
+            total += before[doc] + pairs(position - starts[doc], deep[doc])
         return total
 
     return work

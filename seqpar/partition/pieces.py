@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from seqpar.partition.runs import Runs, joined, meeting
+from seqpar.partition.runs import Runs, count, joined, meeting, portion
 from seqpar.partition.spans import spans
+from seqpar.partition.tree import Tree
 
 # What sending a number costs, in a kernel's work on one number of its state for one token. A CPU computes slowly, and
 # a ring stands for links between nodes.
@@ -20,33 +21,46 @@ class Piece(NamedTuple):
     tokens: range
     at: int  # the place of its first token among the rank's
     document: range
+    ancestors: Runs = ()  # in a tree, the tokens that its document continues
+    has_children: bool = False
 
     @property
     def continues(self) -> bool:
-        return self.tokens.start > self.document.start
+        return self.tokens.start > self.document.start or bool(self.ancestors)
 
     @property
     def goes_on(self) -> bool:
-        return self.tokens.stop < self.document.stop
+        return self.tokens.stop < self.document.stop or self.has_children
+
+    def latest(self, most: int) -> Runs:
+        """Return the last `most` tokens that its first one follows."""
+        path = joined((*self.ancestors, range(self.document.start, self.tokens.start)))
+        return portion(path, range(max(count(path) - most, 0), count(path)))
 
 
-def pieces_of(runs: Runs, documents: Sequence[Sequence[int]]) -> list[Piece]:
-    """`documents` has the lengths in each row."""
+def pieces_of(runs: Runs, documents: Sequence[Sequence[int]], trees: Sequence[Tree] | None = None) -> list[Piece]:
+    """`documents` has the lengths in each row. `trees` has one for each row, or one for all."""
     found, runs = [], joined(runs)
     for row, lengths in enumerate(documents):
         whole = tuple(filter(None, spans(lengths)))
+        kin: dict[range, tuple[Runs, bool]] = {}
+        if tree := trees and trees[row % len(trees)]:
+            kin = {own: (x, own.stop in tree.forks) for own, x in zip(tree.documents, tree.before, strict=True)}
         for run, at in zip(runs, accumulate(map(len, runs), initial=0), strict=False):
-            found += [Piece(row, part, at + part.start - run.start, whole[n]) for n, part in meeting(whole, run)]
+            found += [
+                Piece(row, part, at + part.start - run.start, whole[n], *kin.get(whole[n], ((), False)))
+                for n, part in meeting(whole, run)
+            ]
     return found
 
 
 def batches_of(pieces: Iterable[Piece]) -> list[list[Piece]]:
-    """Pieces that can share a kernel call. Whole documents are padded by at most a fifth; cut ones have one length."""
+    """Pieces that can share a kernel call. Those that go on have one length; others are padded by at most a fifth."""
     batches: dict[tuple, list[Piece]] = {}
     for piece in pieces:
-        size, is_cut = len(piece.tokens), piece.continues or piece.goes_on
-        kind = size if is_cut else math.ceil(math.log(size, 1.2))
-        batches.setdefault((is_cut, piece.continues, kind), []).append(piece)
+        size = len(piece.tokens)
+        kind = size if piece.goes_on else math.ceil(math.log(size, 1.2))
+        batches.setdefault((piece.goes_on, piece.continues, kind), []).append(piece)
     return list(batches.values())
 
 

@@ -6,10 +6,10 @@ Tokens are numbered through the flattened batch: `row * length + position`.
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from seqpar.partition.runs import Runs, joined, meeting, moved, overlap
+from seqpar.partition.runs import Runs, joined, meeting, moved, overlap, union
 from seqpar.partition.tiles import Band, Segment, Tile
 
 # Kernels work in blocks, so a query costs about this many keys more than it sees.
@@ -45,14 +45,21 @@ class Visibility:
         )
         self._queries = tuple(document.q for document in self.documents)
         self._keys = tuple(document.k for document in self.documents)
+        # The branches of a tree read the same keys.
+        self._shares_keys = any(a.stop > b.start for a, b in pairwise(self._keys))
 
     def keys_of(self, queries: Runs) -> Runs:
         """The keys that `queries` see, with any padding between them."""
+        if self._shares_keys:
+            return union(self._seen(self.documents[n], q) for run in queries for n, q in meeting(self._queries, run))
         return joined(map(self._span, queries))
 
     def queries_of(self, keys: Runs) -> Runs:
         """The queries that see any of `keys`."""
-        found = ((self.documents[number], k) for run in keys for number, k in meeting(self._keys, run))
+        if self._shares_keys:
+            found = [(document, k) for document in self.documents for _, k in meeting(keys, document.k)]
+        else:
+            found = [(self.documents[number], k) for run in keys for number, k in meeting(self._keys, run)]
         near, far = self.band
         return joined(overlap(d.q, range(k.start - d.shift + near, k.stop - d.shift + far)) for d, k in found)
 
@@ -121,3 +128,20 @@ class Visibility:
         last, first = document.shift - self.band.nearest + 1, document.shift - self.band.farthest
         pairs = keys_before(q.stop + last) - keys_before(q.start + last)
         return pairs - keys_before(q.stop + first) + keys_before(q.start + first) + KEYS_WASTED * len(q)
+
+
+class TreeVisibility(Visibility):
+    """The sum of `layers`, which have no pair in common. `families` stand for its documents: none sees another."""
+
+    def __init__(self, families: Sequence[Segment], layers: Sequence[Visibility]) -> None:
+        super().__init__(families, layers[0].band, layers[0].batch, layers[0].q_len, layers[0].kv_len)
+        self.layers = layers
+
+    def keys_of(self, queries: Runs) -> Runs:
+        return union(run for layer in self.layers for run in layer.keys_of(queries))
+
+    def queries_of(self, keys: Runs) -> Runs:
+        return union(run for layer in self.layers for run in layer.queries_of(keys))
+
+    def work_before(self, query: int) -> int:
+        return sum(layer.work_before(query) for layer in self.layers)

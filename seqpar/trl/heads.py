@@ -18,6 +18,8 @@ from seqpar.layout import Layout
 from seqpar.memory.losses import IGNORED
 from seqpar.mesh import resolve
 from seqpar.models.parallelize import parallel_model_in
+from seqpar.models.transformers.padding import SCORED
+from seqpar.models.transformers.targets import Chosen
 
 # Entries of the vocabulary in a tile. TRL's own 32,768 take gigabytes, however few tokens a rank has beyond 4,096.
 TILE_WIDTH = 8192
@@ -37,7 +39,7 @@ def split_fused_head(model: nn.Module, fused: Callable[..., Any]) -> None:
 
 def _forward(model: Any, fused: Callable[..., Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     parallel = parallel_model_in(model)
-    if not kwargs.get("fused_lm_head") or parallel is None or parallel.is_off or kwargs.get("return_shards"):
+    if not kwargs.get("fused_lm_head") or parallel is None or parallel.is_off or SCORED in kwargs:
         return forward(*args, **kwargs)
     mesh, is_shifted = resolve(parallel.mesh.value), kwargs.get("shift_labels") is not None
     given = kwargs if is_shifted else kwargs | {"shift_labels": kwargs.get("labels")}
@@ -54,14 +56,14 @@ def _forward(model: Any, fused: Callable[..., Any], forward: Callable[..., Any],
     agree(mesh.sp_group, "the labels of a forward pass", describe)
     if not is_shifted:  # a rank's last token predicts a label in the next rank's part
         whole = {name: _one_earlier(x, _PER_LABEL[name]) for name, x in whole.items()}
-    layout, count = Layout(whole["shift_labels"].shape[1], mesh=mesh), kwargs.get("num_items_in_batch")
-    count = (whole["shift_labels"] != IGNORED).sum().clamp(min=1) if count is None else count
-    mine = {name: layout.shard(x, 1) for name, x in whole.items()}
+    scored, count = whole["shift_labels"] != IGNORED, kwargs.get("num_items_in_batch")
+    chosen, count = Chosen(scored, mesh), scored.sum().clamp(min=1) if count is None else count
+    mine = {name: chosen.shard(x, _PER_LABEL[name]) for name, x in whole.items()}
     with Changes() as changes:
         changes.around_call(model.base_model, parallel.hidden_shards)
-        output = fused(*args, **kwargs | mine | {"num_items_in_batch": count / mesh.sp_size, "return_shards": True})
+        output = fused(*args, **kwargs | mine | {"num_items_in_batch": count / mesh.sp_size, SCORED: scored})
     tokens = slice(None if is_shifted else -1)
-    per_token = {name: _gather(x, layout)[:, tokens] for name, x in output.items() if x.ndim >= 2}
+    per_token = {name: _gather(x, chosen)[:, tokens] for name, x in output.items() if x.ndim >= 2}
     return type(output)(**{**output, **per_token, "loss": all_reduce(output["loss"], mesh=mesh) / mesh.sp_size})
 
 
@@ -69,8 +71,8 @@ def _one_earlier(x: Tensor, fill: int) -> Tensor:
     return torch.cat([x[:, 1:], torch.full_like(x[:, :1], fill)], 1)
 
 
-def _gather(x: Tensor, layout: Layout) -> Tensor:
-    return layout.gather(x.byte(), 1).bool() if x.dtype == torch.bool else layout.gather(x, 1)
+def _gather(x: Tensor, chosen: Chosen) -> Tensor:
+    return chosen.gather(x.byte()).bool() if x.dtype == torch.bool else chosen.gather(x)
 
 
 def divergence_on_shards(trainer: Any, loss: Callable[..., Any], /, student: Any, inputs: dict, count: Any) -> Any:

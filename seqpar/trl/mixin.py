@@ -101,7 +101,8 @@ class SequenceParallelMixin(Trainer):
         policy = parallel_model_in(self.model)
         how, plan = policy.how, policy.planner.overrides if type(model) is type(policy.anatomy.model) else None
         try:
-            parallelize(model, policy.memory, kernel=how.kernel, route=how.route, plan=plan, mesh=self.mesh)
+            options = {"kernel": how.kernel, "route": how.route, "share_prefixes": policy.share_prefixes}
+            parallelize(model, policy.memory, plan=plan, mesh=self.mesh, **options)
         except SeqparError as error:
             message = f"The frozen {type(model).__name__} runs whole on every rank, which is exact but slow. {error}"
             warnings.warn(message, SeqparWarning, stacklevel=2)

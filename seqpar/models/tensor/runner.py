@@ -111,6 +111,8 @@ class Runner:
         """Return the values of the plain tensor `x` in another placement, to be read only."""
         if has == needs:
             return x
+        if needs is not None and needs.sequence == PACKED:
+            self.packing.admit()
         if has is not None:
             self.was_bypassed |= not torch.is_grad_enabled()
             if self.is_guarded:

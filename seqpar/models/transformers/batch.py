@@ -1,5 +1,6 @@
 """A forward call's arguments: naming them, refusing what cannot be exact, and comparing them between ranks."""
 
+import math
 import warnings
 from typing import Any
 
@@ -73,6 +74,11 @@ def check(anatomy: Anatomy, kwargs: dict[str, Any], marks: Marks) -> None:
         raise SeqparError(
             "return_log_probs needs labels, as an int64 tensor [B, S] with -100 where a token does not count."
         )
+    if kwargs.get("return_entropy") and not kwargs.get("return_log_probs"):
+        raise SeqparError("return_entropy gives its results beside the log-probabilities. Pass return_log_probs=True.")
+    heat = kwargs.get("temperature") if kwargs.get("return_log_probs") else None
+    if heat is not None and not (isinstance(heat, int | float) and 0 < heat < math.inf):
+        raise SeqparError(f"temperature={heat!r} must be a number above 0. The logits are divided by it.")
     if kwargs.get("shift_labels") is not None and labels is None:
         raise SeqparError("shift_labels is read only beside labels. Pass both.")
     if ids is not None and anatomy.trunk is anatomy.model.base_model:

@@ -23,9 +23,11 @@ from seqpar.models.shapes import result_like
 from seqpar.models.tensor.runner import CODE_DIFFERS, Runner
 from seqpar.models.tensor.split import SplitTensor, placement_of, shard_of, split_in
 from seqpar.models.transformers.interface import attend_gathered, attend_on_shards
-from seqpar.models.transformers.logits import RESHAPES, Head, Logits, Scored
+from seqpar.models.transformers.logits import RESHAPES, Head, Logits, LogProbs, Scored
 from seqpar.models.transformers.masks import LayerMask
 from seqpar.models.transformers.packed_calls import Call, as_packed_row, can_pack, keeps_rows_apart
+from seqpar.models.transformers.packing import is_packed
+from seqpar.models.transformers.prefixes import why_not_for
 from seqpar.models.transformers.subjects import (
     OF_THE_BATCH,
     CallIn,
@@ -51,12 +53,14 @@ class Dispatcher(Runner):
     size: tuple[int, int] | None = None  # rows and tokens, where the inputs tell
     layout: Layout | None = None  # the latest
     has_labels: bool = False
-    wants_log_probs: bool = False
+    wants_log_probs: LogProbs | None = None
     compares_plans: bool = False  # with the other ranks, as long as one of them may have planned otherwise
     keeps_shards: tuple[bool, ...] = (True, True)  # between modules in the trunk, and outside it
     is_dry: bool = False  # it plans, on tensors with no values, and runs no layer
+    is_trial: bool = False  # it packs all tokens, to see whether the model would read the padding
     in_trunk: bool = False
     plans_differ: bool = False
+    why_apart: str | None = None  # why rows that start alike are not computed once, from some module on
     scored: list[Scored] = field(default_factory=list)
     _cuts: dict[tuple, tuple[Tensor, Tensor, int]] = field(default_factory=dict)
 
@@ -65,11 +69,10 @@ class Dispatcher(Runner):
         kwargs = kwargs or {}
         if self.has_labels and not self.in_trunk and func in _USES_OF_LOGITS and self.layout is not None:
             x, *others = split_in((args, kwargs))
-            is_packed = x.placement.sequence == PACKED
             is_usual = x.ndim == 3 and x.placement._replace(sequence=0) == Placement(1).under(self.layout)
             if is_usual and not others and "was_deferred" not in vars(x) and _flattens_or_picks(func, args, kwargs):
-                head = Head(len(x), self.layout, self, partial(needed, x), partial(token_losses, shard_of(x)))
-                head.packing = self.packing if is_packed else None
+                head = Head(len(x), self.layout, self, partial(needed, x), partial(_losses_of, shard_of(x)))
+                head.packing = self.packing if is_packed(x) else None
                 logits = Logits.of(head, x.described.spec)
                 result = logits.deferred(func, *mapped(lambda _: logits, (args, kwargs), SplitTensor))
                 if result is not None:
@@ -81,9 +84,9 @@ class Dispatcher(Runner):
         if at is None or layout.mesh is not self.mesh:
             return None
         if (at, layout) not in self.memo:
-            is_packed = self.packing is not None and layout is self.packing.layout
+            in_row = self.packing is not None and layout is self.packing.layout
             self.memo[at, layout] = (
-                at._replace(sequence=PACKED).under(self.packing.batch) if is_packed else at.under(layout)
+                at._replace(sequence=PACKED).under(self.packing.batch) if in_row else at.under(layout)
             )
         return self.memo[at, layout]
 
@@ -93,15 +96,34 @@ class Dispatcher(Runner):
         if packing is None or packing.was_read or layout is not packing.batch:
             return None
         fits = can_pack(call, packing) and keeps_rows_apart(self.planner, packing, module, call, call_in)
-        if not all(self._votes(name, fits) if self.compares_plans or packing.is_trial else [fits]):
-            return None
+        if not all(self._votes(name, fits) if self.compares_plans or self.is_trial else [fits]):
+            return self._apart(name, "it needs the rows of the batch")
+        if packing.shares and (reason := why_not_for(module, self.planner.styles[name], call, packing)):
+            return self._apart(name, reason)
         given = mapped(packing.mask, given, LayerMask)
         row = as_packed_row(given, verdict, packing)
         inner = self._verdict(name, module, row, packing.layout, verdict.inputs, call_in)
         if not (inner.runs_on_shards and not inner.changes_inside and inner.found.outputs == verdict.found.outputs):
-            return None
+            return self._apart(name, "it needs the rows of the batch")
         packing.has_run = True
         return Call(given, inner, packing.layout)
+
+    def _apart(self, name: str, reason: str) -> Any:
+        if self.packing.shares:
+            self.why_apart = f"from {name} on, since {reason}"
+
+    def _unpacked(self, tree: Any) -> Any:
+        """Return `tree` with each packed tensor split as the batch is, for code that needs its rows."""
+        made: dict[int, Tensor] = {}
+
+        def one(x: SplitTensor) -> Tensor:
+            if is_packed(x) and id(x) not in made:
+                placed = x.placement._replace(sequence=0)
+                made[id(x)] = self.split(self.packing.spread(shard_of(x), placed.dim), placed)
+            return made.get(id(x), x)
+
+        self.packing.read()
+        return mapped(one, tree, SplitTensor)
 
     def _verdict(
         self,
@@ -201,19 +223,29 @@ class Dispatcher(Runner):
     def _cut(self, x: Tensor, at: Placement | None, layout: Layout) -> Tensor:
         """Return the plain tensor that a module on shards gets. Tables of positions are cut and kept once."""
         placed = None if at is None else self.placed(at, layout)
-        if type(x) is SplitTensor:
-            return x.whole() if placed is None else self.local(x, placed)
+        is_split, in_row = type(x) is SplitTensor, placed is not None and placed.sequence == PACKED
         if placed is None:
-            return x
-        if placed.sequence == PACKED and x.requires_grad:
-            return self.local(self.split(self._cut(x, at, self.packing.batch), placed._replace(sequence=0)), placed)
+            return x.whole() if is_split else x  # type: ignore[attr-defined]
+        if is_split and (is_packed(x) or not in_row):
+            return self.local(x, placed)
+
+        def cut() -> Tensor:
+            if not in_row:
+                return placed.own_part(x, self.mesh)
+            packing, in_batch = self.packing, placed._replace(sequence=0)
+            if not (is_split or x.requires_grad):
+                return packing.shard(x, placed.dim, id(x) in packing.by_depth)
+            self.meet(f"the packing of {x.dtype} {placed[:3]}")
+            local = self.local(x, in_batch) if is_split else in_batch.own_part(x, self.mesh)
+            return packing.fetched(local, placed.dim, id(x) in packing.by_depth)
+
         if x.requires_grad or x.is_inference():
-            return self.local(x, placed) if placed.sequence == PACKED else placed.own_part(x, self.mesh)
-        key = id(x), version_of(x), placed
+            return cut()
+        key = id(x), version_of(shard_of(x)), placed
         if key not in self._cuts or version_of(self._cuts[key][1]) != self._cuts[key][2]:
             if len(self._cuts) >= _MOST_CUTS:
                 del self._cuts[next(iter(self._cuts))]
-            part = self.local(x, placed) if placed.sequence == PACKED else placed.own_part(x, self.mesh)
+            part = cut()
             self._cuts[key] = x, part, version_of(part)
         return self._cuts[key][1]
 
@@ -240,6 +272,10 @@ def _flattens_or_picks(func: Any, args: tuple, kwargs: dict) -> bool:
         return not all(x is ... or (isinstance(x, slice) and x in (slice(None), slice(0, None))) for x in parts)
     given, named = as_shapes((args, kwargs))
     return func is F.cross_entropy or len(result_like(func, *given, **named).shape) == 2
+
+
+def _losses_of(logits: Tensor, pick: Callable[[Tensor], Tensor], *rest: Any) -> Tensor:
+    return token_losses(pick(logits), *rest)
 
 
 def needed(logits: Any) -> Tensor:

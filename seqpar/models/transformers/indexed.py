@@ -69,7 +69,7 @@ def pick(indexer: Any, forward: Callable[..., Any], kwargs: dict[str, Any], layo
     real = keys.new_ones(keys.shape[:2], dtype=torch.bool) if real is None else real.to(keys.device)
     heads, picked = getattr(indexer, "n_heads", None) or getattr(indexer, "index_n_heads", 1), keys[:0]
     given = {name: x for name, x in kwargs.items() if name != "attention_mask" and not name.startswith("cu_seq")}
-    for row, tokens, at, document in pieces_of(
+    for row, tokens, at, document, *_ in pieces_of(
         runs_by_rank(layout)[layout.mesh.sp_rank], rows * (len(keys) // len(rows))
     ):
         span = slice(row, row + 1), slice(document.start, document.stop)

@@ -29,6 +29,7 @@ from seqpar.models.tensor.program import Operand, frozen, program_for
 from seqpar.models.tensor.runner import NeedsWholeTensors
 from seqpar.models.tensor.split import Described, SplitTensor, made_whole, unlinked
 from seqpar.models.transformers.packing import Packing
+from seqpar.models.transformers.targets import Distinct, InPlace, Targets
 from seqpar.partition.spread import Spread
 
 _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
@@ -42,36 +43,57 @@ Apply = Callable[[Tensor], Tensor]
 
 @dataclass
 class LogProbsOutput(ModelOutput):
-    """log_probs[b, t] is the log-probability of labels[b, t], and 0 where that label does not count."""
+    """log_probs[b, t] is the log-probability of labels[b, t], and 0 where that label does not count.
+
+    entropy[b, t] is that of the distribution which gave it. A temperature divides the logits of both, not the loss's.
+    """
 
     loss: Tensor | None = None
     log_probs: Tensor | None = None
+    entropy: Tensor | None = None
+
+
+class LogProbs(NamedTuple):
+    """What a caller wants of each token."""
+
+    temperature: float = 1.0
+    entropy: bool = False
+
+    def beside(self, losses: Tensor, logits: Tensor, targets: Tensor, ignored: int) -> Tensor:
+        """Return [B, tokens, k]: the `losses`, and unless they say it all, the negative log-probability and entropy."""
+        if self == LogProbs():
+            return losses[..., None]
+        all_of_them, counts = (logits.to(wide(logits.dtype)) / self.temperature).log_softmax(2), targets != ignored
+        found = [-all_of_them.gather(2, (targets * counts)[..., None])[..., 0]]
+        if self.entropy:  # a class that is ruled out has a logit of -inf
+            found.append(-(all_of_them.exp() * all_of_them.clamp(min=torch.finfo(all_of_them.dtype).min)).sum(2))
+        return torch.stack([losses.to(found[0].dtype), *(x.where(counts, 0) for x in found)], 2)
 
 
 class Scored(NamedTuple):
-    """A cross entropy that was computed on shards. Both are [B, S], by the place of the logits."""
+    """A cross entropy that was computed on shards. Both go by the place of the logits."""
 
     targets: Tensor | None  # Both are None where only the sum was asked for.
-    losses: Tensor | None  # None unless they are plain negative log-probabilities
+    losses: Tensor | None  # as `LogProbs.beside` gives them; None unless they are plain negative log-probabilities
 
 
 class Scores(Protocol):
     scored: list[Scored]
-    wants_log_probs: bool
+    wants_log_probs: LogProbs | None
 
 
 @dataclass
 class Head:
-    """Where logits come from: `compute` gives them, and `losses` this rank's [B, S_local] without keeping them.
+    """Where logits come from: `compute` gives them, and `losses` this rank's losses without keeping them.
 
-    Given the places that count, `losses` returns the sum.
+    It first gets the way to pick its tokens. Given the places that count, `losses` returns the sum.
     """
 
     rows: int
     layout: Layout
     scores: Scores
     compute: Callable[[], Tensor]
-    losses: Callable[[TokenLoss, Tensor, Tensor | None], Tensor]
+    losses: Callable[[Apply, TokenLoss, Tensor, Tensor | None], Tensor]
     packing: Packing | None = None  # which has left tokens out, and cut the others its own way
     was_computed: bool = False
 
@@ -230,27 +252,39 @@ class Logits(Tensor):
         rows = self.head.rows
         targets = target.new_full((rows * layout.seq_len,), ignore_index).index_put_((at,), target).view(rows, -1)
 
+        scores, packing = self.head.scores, self.head.packing
+        is_per_token = reduction == "none" or scores.wants_log_probs is not None
+
         def loss(logits: Tensor, targets: Tensor) -> Tensor:
+            """In a last dim, `targets` may have the number of rows that each stands for."""
             for step in self.finish:
                 logits = step(logits)
+            targets, repeats = (targets, None) if targets.ndim == 2 else targets.unbind(2)
             options = {"ignore_index": ignore_index, "reduction": "none", "label_smoothing": label_smoothing}
-            return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), weight, **options).view_as(targets)  # type: ignore[arg-type]
+            losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), weight, **options).view_as(targets)  # type: ignore[arg-type]
+            if is_per_token:
+                return (scores.wants_log_probs or LogProbs()).beside(losses, logits, targets, ignore_index)
+            return losses if repeats is None else losses.to(wide(losses.dtype)) * repeats
 
-        scores, packing = self.head.scores, self.head.packing
         if packing is not None and not packing.has_all(targets != ignore_index):
             packing.read()
-        own = (packing or layout).shard(targets, 1)
-        if reduction == "none" or scores.wants_log_probs:
-            losses = (packing or layout).gather(self.head.losses(loss, own, None), 1)
+        mine: Targets = (
+            Distinct(targets, ignore_index, packing)
+            if packing and packing.shares
+            else InPlace(targets, packing or layout)
+        )
+        if is_per_token:
+            losses = mine.gather(self.head.losses(mine.pick, loss, mine.own, None))
             scores.scored.append(Scored(targets, losses if weight is None and not label_smoothing else None))
-            picked = losses.flatten().index_select(0, at.flatten()).view(at.shape)
+            picked = losses[..., 0].flatten().index_select(0, at.flatten()).view(at.shape)
             if reduction == "none":
                 return picked
             total = picked.sum(dtype=wide(picked.dtype))
         else:
             scores.scored.append(Scored(None, None))
             del targets  # the peak of a lean pass is here
-            total = self.head.losses(loss, own, own != ignore_index)
+            own = mine.own if mine.weights is None else torch.stack([mine.own, mine.weights], 2)
+            total = self.head.losses(mine.pick, loss, own, mine.own != ignore_index)
             total = total if layout.mesh.sp_size == 1 else all_reduce(total, layout.mesh.sp_group)
         count = counts.sum() if weight is None else (weight[target * counts] * counts).sum()
         # With no target the sum is 0, and so are the loss and its gradients.
@@ -262,12 +296,13 @@ def computed(x: Any) -> Any:
     return computed(x.computed()) if isinstance(x, Logits) else x
 
 
-def log_probs(scored: list[Scored], kwargs: dict[str, Any]) -> Tensor:
-    """For each label. A causal model scores it at the place before its own."""
+def log_probs(scored: list[Scored], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Return each label's log-probability, and its entropy if asked. A causal model scores it one place earlier."""
     if len(scored) != 1 or scored[0].losses is None or scored[0].targets is None:
         raise SeqparError(
             "return_log_probs needs labels, and a model whose loss is one plain cross entropy over all tokens."
         )
     targets, losses = scored[0].targets, scored[0].losses
     is_shifted = kwargs.get("shift_labels") is not None or not torch.equal(targets, kwargs["labels"].to(targets.device))
-    return -(F.pad(losses[:, :-1], (1, 0)) if is_shifted else losses).float()
+    found = (F.pad(losses[:, :-1], (0, 0, 1, 0)) if is_shifted else losses).float().unbind(2)
+    return [-found[min(len(found) - 1, 1)], *found[2:]]

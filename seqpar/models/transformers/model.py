@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -27,17 +27,19 @@ from seqpar.models.model import SplitModel
 from seqpar.models.plan import Entry, Plan, checked_overrides, is_in
 from seqpar.models.tensor.journal import Journal
 from seqpar.models.tensor.runner import NeedsWholeTensors
-from seqpar.models.transformers import batch, results
+from seqpar.models.transformers import batch, prefixes, results
 from seqpar.models.transformers.anatomy import Anatomy
+from seqpar.models.transformers.arranging import Wish
 from seqpar.models.transformers.axes import check_other_axes
 from seqpar.models.transformers.caches import with_pending_cache
 from seqpar.models.transformers.compiled import CompiledLayer
 from seqpar.models.transformers.interface import current, name_around, stock_behind
-from seqpar.models.transformers.marks import Marks, in_one_form
+from seqpar.models.transformers.logits import LogProbs
+from seqpar.models.transformers.marks import Marks, in_one_form, main_input
 from seqpar.models.transformers.masks import LayerMask
 from seqpar.models.transformers.named_kernels import kernel_named
 from seqpar.models.transformers.packing import ReadsPadding
-from seqpar.models.transformers.padding import History, Mode, needed_in
+from seqpar.models.transformers.padding import SCORED, Gain, History, Mode, needed_in
 from seqpar.models.transformers.passes import Pass
 from seqpar.models.transformers.samples import sample_batch
 from seqpar.models.verify.planner import Planner
@@ -45,11 +47,12 @@ from seqpar.models.verify.sandbox import sandbox
 from seqpar.models.verify.state import State
 from seqpar.models.withheld import with_real_caches
 from seqpar.parallel.options import Options
+from seqpar.partition.runs import count
 
 _KINDS = 64
 
 
-def install(wrapper: nn.Module, mesh: Mesh, how: Options, memory: Settings, plan: object) -> None:
+def install(wrapper: nn.Module, mesh: Mesh, how: Options, memory: Settings, plan: object, share_prefixes: bool) -> None:
     """Take over the transformers model in `wrapper`, which may be that model, or PEFT around it."""
     modules = wrapper.named_modules() if isinstance(wrapper, nn.Module) else ()
     path, model = next(((path, each) for path, each in modules if isinstance(each, PreTrainedModel)), ("", None))
@@ -70,6 +73,7 @@ def install(wrapper: nn.Module, mesh: Mesh, how: Options, memory: Settings, plan
     names = [name for owner, module in owners.items() for name, _ in module.named_modules(prefix=owner)]
     overrides = checked_overrides(plan, names, path and f"{path}.")
     parallel: ParallelModel = vars(model).get("_seqpar") or ParallelModel(anatomy)
+    parallel.share_prefixes = share_prefixes
     try:
         parallel.configure(mesh, how, memory, overrides)
     except SeqparError:
@@ -86,6 +90,9 @@ def _refusal(model: nn.Module, reason: str) -> SeqparError:
 
 class ParallelModel(SplitModel):
     """A model with one stack of layers. Those that the verifier clears run on plain shards."""
+
+    share_prefixes = True
+    _prefixes: str | None = None  # what became of those of the latest pass
 
     def __init__(self, anatomy: Anatomy) -> None:
         super().__init__(model := anatomy.model)
@@ -140,7 +147,7 @@ class ParallelModel(SplitModel):
         )
         in_order = {name: entries[name] for name in filter(entries.__contains__, self.surveyed().modules)}
         share = self.planner.whole_share(beside=sum(self._whole_parts.values()))
-        return Plan(in_order, share, str(self.memory_choice) if self.memory_choice else None)
+        return Plan(in_order, share, str(self.memory_choice) if self.memory_choice else None, self._prefixes)
 
     @contextmanager
     def as_stock(self) -> Iterator[None]:
@@ -153,12 +160,12 @@ class ParallelModel(SplitModel):
     def hidden_shards(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """One pass through `call`, that of the model without its head, for this rank's tokens of the hidden states.
 
-        Those at padded places are finite and otherwise unspecified.
+        With the keyword SCORED they are one row, as `Chosen` cuts it. Those at padded places are unspecified.
         """
         kwargs = by_name(self.anatomy.model.base_model, args, kwargs)
         for each in self._entrances:  # the caller's forward is split by this, and needs no entrance around it
             each.was_entered = True
-        return self._split(call, kwargs | {"return_shards": True, results.SKIPS_PADDING: True})
+        return self._split(call, kwargs | {"return_shards": SCORED not in kwargs, results.SKIPS_PADDING: True})
 
     def _take_over(self) -> None:
         """Also after the user has set another attention, or another forward."""
@@ -241,23 +248,31 @@ class ParallelModel(SplitModel):
     @uncompiled
     def _split(self, forward: Callable[..., Any], asked: dict[str, Any]) -> Any:
         asked = in_one_form(asked if self.amend is None else self.amend(asked))
-        model, kwargs = self.anatomy.model, {name: x for name, x in asked.items() if name not in results.KEYWORDS}
+        model, kwargs = self.anatomy.model, results.for_the_model(asked)
         if batch.wants_cache(kwargs) and not (model.training and torch.is_grad_enabled()):
             batch.refuse_in_a_cache(self.anatomy, kwargs)
             return self._unsplit(forward, **kwargs)
         self._refresh()
         kind = model.training, torch.is_grad_enabled(), *(name for name, x in kwargs.items() if x is not None)
-        marks, mesh, needed, padded = Marks(asked), resolve(self.mesh.value), None, kind
+        marks, mesh, wish, padded, why_apart = Marks(asked), resolve(self.mesh.value), Wish(None, None), kind, None
 
         def check() -> int:
-            nonlocal needed, padded
+            nonlocal wish, padded, why_apart
             if kind not in self.compared:  # the weights may have been sharded since `install`
                 check_other_axes(model, mesh)
             batch.check(self.anatomy, asked, marks)
-            if (needed := needed_in(self.anatomy, asked, marks)) is None:
+            if (main := main_input(asked)) is None:
                 return Mode.KEEP
-            padded = *kind, len(needed.always) > 1, results.LOSS in asked
-            return self._padding.mode(padded, self.anatomy, stock_behind(attention_name(self.anatomy.config)), mesh)
+            is_several = len(main) > 1 or marks.likely is not None
+            why_apart = self._why_apart(asked, marks, kind) if is_several else None
+            deals = marks.likely is not None and mesh.sp_size > 1 and not asked.get("return_shards")
+            gain = Gain(is_several and why_apart is None, deals, len(main) > 1)
+            if (needed := needed_in(self.anatomy, asked, marks, gain.shares)) is None and not (gain.shares or deals):
+                return Mode.KEEP
+            wish = Wish(needed, asked if gain.shares else None)
+            padded = *kind, results.LOSS in asked, SCORED in asked, needed is None, gain
+            stock = stock_behind(attention_name(self.anatomy.config))
+            return 2 * self._padding.mode(padded, self.anatomy, stock, mesh, gain) + gain.shares
 
         as_tuple = kwargs.get("return_dict", model.config.return_dict) is False
         with self.started(asked, kind, check) as start, self._refusing():
@@ -266,9 +281,18 @@ class ParallelModel(SplitModel):
                 kwargs["num_items_in_batch"] = n.masked_fill(n == 0, 1) if isinstance(n, Tensor) else n or 1
             sizes = kind, *(x.shape for x in tensors_in(kwargs))
             settings = {"compares_plans": mesh.sp_size > 1 and (start.is_new or bool(start.users))}
-            settings["is_guarded"], padding = bool(start.users), Mode(start.least)
+            settings["is_guarded"], padding = bool(start.users), Mode(start.least // 2)
+            if wish.arguments is not None and not (padding and start.least % 2):
+                wish, why_apart = (
+                    Wish(wish.needed, None),
+                    "its attention function or its code differs from the stock one",
+                )
             while True:
-                running = self._pass(asked, marks, padding=padding, needed=needed if padding else None, **settings)
+                running = self._pass(
+                    asked, marks, is_trial=padding == Mode.TRY, why_apart=why_apart and f"since {why_apart}", **settings
+                )
+                if padding:
+                    self._let_pack(running, wish, asked, start.users or self.survey.users)
                 running.journal.is_new, running.kept = sizes not in self._bytes, Layouts(self._layouts.value)
                 self._layouts = Unsaved(running.kept)
                 try:
@@ -280,8 +304,10 @@ class ParallelModel(SplitModel):
                 except NeedsWholeTensors as error:
                     self._give_up_shards(running, error)
                 except ReadsPadding:
+                    if running.packing.was_mixed:
+                        self._padding.apart.add(kind)
                     self._padding.before_a_restart(padded, self.anatomy, mesh)
-                    padding = Mode.KEEP
+                    padding, why_apart = Mode.KEEP, "the model's code read its padding" if wish.arguments else why_apart
         if running.packing is not None:
             self._padding.known[padded] = not running.packing.was_read
         if running.plans_differ:
@@ -293,11 +319,31 @@ class ParallelModel(SplitModel):
             )
         return output.to_tuple() if as_tuple and hasattr(output, "to_tuple") else output
 
+    def _why_apart(self, asked: dict[str, Any], marks: Marks, kind: tuple) -> str | None:
+        if not self.share_prefixes:
+            return "share_prefixes is False"
+        if kind in self._padding.apart:
+            return "the model's code adds other tensors to its hidden states"
+        return prefixes.why_apart(self.anatomy, asked, marks, self.how)
+
+    def _let_pack(self, running: Pass, wish: Wish, asked: dict[str, Any], users: list[str]) -> None:
+        stack, model = self.anatomy.stack_name, self.anatomy.model
+        running.wish, running.asked_size = wish, tuple(cast(Tensor, main_input(asked)).shape[:2])
+        running.users = frozenset(name for name in users if not is_in(name, stack))
+        keeps = asked.get("logits_to_keep")
+        is_plain = model.get_output_embeddings() is not None and not (isinstance(keeps, Tensor) or keeps)  # type: ignore[operator]
+        running.head_takes_a_tree = (is_plain or SCORED in asked) and not running.users
+
     def _note(self, running: Pass, sizes: Hashable) -> None:
         self.memory_choice = running.saver.choice if running.saver else None
         if sizes not in self._bytes and len(self._bytes) >= _KINDS:
             del self._bytes[next(iter(self._bytes))]
         self._noted, self._whole_parts = running.journal.entries, self._bytes.setdefault(sizes, running.whole_parts)
+        self._prefixes = running.why_apart and f"not shared, {running.why_apart}"
+        if (packing := running.packing) is not None and packing.shares and packing.has_run and not running.why_apart:
+            self._prefixes = (
+                f"shared, so {count(packing.row.sources):,} of {len(packing.row.places):,} tokens are computed"
+            )
         self._warn()
         self.warn_of_gathers(self._noted, self.anatomy.layers)
 
@@ -325,7 +371,8 @@ class ParallelModel(SplitModel):
         has_labels = kwargs.get("labels") is not None or results.LOSS in kwargs
         settings |= {"has_labels": has_labels, "keeps_shards": self._keeps_shards}
         settings["reads_padding"] = results.SKIPS_PADDING not in kwargs
-        settings["wants_log_probs"] = bool(kwargs.get("return_log_probs"))
+        if kwargs.get("return_log_probs"):
+            settings["wants_log_probs"] = LogProbs(kwargs.get("temperature") or 1.0, bool(kwargs.get("return_entropy")))
         stock = stock_behind(attention_name(self.anatomy.config))
         how = replace(self.how, preferred=kernel_named(stock))
         settings |= {"planner": self.planner, "how": how, "memory": self.memory, "parted": self.parted}

@@ -1,7 +1,8 @@
 """Whether a call gives the same results on a packed row as on the rows of its batch."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
@@ -10,15 +11,17 @@ from seqpar.models.arguments import leaves, tensors_in, with_tensors
 from seqpar.models.placement import Placement
 from seqpar.models.shapes import ShapeOnly, Spec
 from seqpar.models.tensor.split import placement_of
-from seqpar.models.transformers.masks import LayerMask
+from seqpar.models.transformers.masks import Attend, LayerMask
 from seqpar.models.transformers.packing import Packing, is_packed
 from seqpar.models.transformers.subjects import CallIn, described_call, subject_of
 from seqpar.models.verify.planner import Planner, Question
+from seqpar.models.verify.trace import Tracer
 from seqpar.models.verify.verdicts import Verdict
 from seqpar.parallel.options import Options
 
 # The length at which a call is traced along its rows: a prime that no other size is likely to equal.
 _FEW_TOKENS = 13
+_FOLLOW_A_LAYOUT = "a convolution", "a recurrence"
 
 
 class Call(NamedTuple):
@@ -33,7 +36,8 @@ def can_pack(call: Call, packing: Packing) -> bool:
     """Whether a call works on each token wherever it stands, and all its tensors can be packed."""
     given, verdict, _ = call
     found, tensors, results = verdict.found, tensors_in(given), tensors_in(verdict.whole.result)
-    is_placed = verdict.changes_inside or verdict.shares_draws or verdict.whole.mixes or found.masks_attention
+    has_indexer = any(what not in _FOLLOW_A_LAYOUT for _, what in verdict.whole.mixes)
+    is_placed = verdict.changes_inside or verdict.shares_draws or has_indexer or found.masks_attention
     if not verdict.runs_on_shards or is_placed or len(results) != len(found.outputs):
         return False
     inputs = list(zip(tensors, verdict.inputs, strict=True))
@@ -47,7 +51,7 @@ def can_pack(call: Call, packing: Packing) -> bool:
 
 
 def keeps_rows_apart(planner: Planner, packing: Packing, owner: Any, call: Call, call_in: CallIn | None = None) -> bool:
-    """Ask the verifier again, with the rows in the place of the tokens. Attention does keep rows apart."""
+    """Ask the verifier again, with the rows in the place of the tokens. Attention, halos and scans keep rows apart."""
     given, verdict, _ = call
     if packing.rows == 1 or packing.rows in verdict.keeps_rows_apart:
         return verdict.keeps_rows_apart.get(packing.rows, True)
@@ -63,7 +67,7 @@ def keeps_rows_apart(planner: Planner, packing: Packing, owner: Any, call: Call,
     described = described_call(given)
     tensors = list(map(short, tensors_in(described), verdict.inputs))
     described, guess = with_tensors(described, tensors), tuple(map(by_rows, tensors, verdict.inputs))
-    subject = partial(subject_of, owner, described, call_in, lambda _: _attention_by_rows)
+    subject = partial(subject_of, owner, described, call_in, _by_rows)
     found = planner.verdict(None, owner, Question(described, [guess], (packing.rows,), [(1,)]), subject)
     expected = tuple(map(by_rows, tensors_in(verdict.whole.result), verdict.found.outputs))
     fits = found.runs_on_shards and not found.changes_inside and found.found.outputs == expected
@@ -82,6 +86,16 @@ def as_packed_row(given: Any, verdict: Verdict, packing: Packing) -> Any:
         return ShapeOnly(Spec((), (), x.dtype, x.device).resized(shape), x.requires_grad)
 
     return with_tensors(given, list(map(one, tensors_in(given), verdict.inputs)))
+
+
+def _by_rows(tracer: Tracer) -> Attend:
+    def exchange(what: str, tensors: Sequence[Tensor], dim: int, others: Any, like: Tensor, *rest: Any) -> Tensor:
+        each_row = sum(x.flatten(1).sum(1).to(like.dtype) for x in tensors)
+        shape = *like.shape[:-1], rest[0] if rest else like.shape[-1]
+        return cast(Tensor, each_row).view(-1, *[1] * (like.ndim - 1)).expand(shape).contiguous()
+
+    vars(tracer)["exchange"] = exchange
+    return _attention_by_rows
 
 
 def _attention_by_rows(q: Tensor, k: Tensor, v: Tensor, layout: Layout, options: Options) -> Tensor:

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from seqpar._compat.torch import CALL_OVERRIDE, CHILDREN_TABLE, children_table, group_of_one, saved_tensor_hooks
 from seqpar._compat.tracing import module_behind
-from seqpar._compat.transformers import recordable_outputs
+from seqpar._compat.transformers import collected_outputs, recordable_outputs
 from seqpar._runtime.changes import Changes
 from seqpar.errors import SeqparError
 from seqpar.layout import Layout, in_order_of
@@ -25,13 +25,14 @@ from seqpar.models.arguments import mapped, tensors_in, with_tensors
 from seqpar.models.blocks import with_styles
 from seqpar.models.layouts import Layouts
 from seqpar.models.placement import Placement
+from seqpar.models.plan import is_in
 from seqpar.models.shapes import ShapeOnly, Spec
 from seqpar.models.tensor.journal import Journal
 from seqpar.models.tensor.recipes import in_checkpoint
 from seqpar.models.tensor.split import SplitTensor, made_whole, split_in
 from seqpar.models.transformers import batch, budget, masks
 from seqpar.models.transformers.anatomy import Anatomy
-from seqpar.models.transformers.blind import blind_queries
+from seqpar.models.transformers.arranging import Setting, Wish, packings
 from seqpar.models.transformers.dispatch import Dispatcher, needed
 from seqpar.models.transformers.interface import SPARE_MASK, attend_gathered, current
 from seqpar.models.transformers.logits import Head, Logits, computed
@@ -39,10 +40,11 @@ from seqpar.models.transformers.marks import Marks, documents_of, main_input
 from seqpar.models.transformers.masks import LayerMask
 from seqpar.models.transformers.mixers import Mixers
 from seqpar.models.transformers.packed_calls import Call
-from seqpar.models.transformers.packing import Packing, is_packed
-from seqpar.models.transformers.padding import Mode, Needed
+from seqpar.models.transformers.packing import is_packed
+from seqpar.models.transformers.prefixes import TOO_FEW
 from seqpar.models.transformers.saving import Saver, records_inside
 from seqpar.models.transformers.sharing import Sharing
+from seqpar.models.transformers.subjects import CallIn
 from seqpar.models.verify.footprint import scaled
 from seqpar.models.verify.trace import Tracer
 from seqpar.models.verify.verdicts import Verdict
@@ -60,8 +62,10 @@ class Pass(Dispatcher):
     packed_starts: Tensor | None = None  # those that the caller marked, which may not reach the trunk
     saver: Saver | None = None  # with "auto", from the first layer on
     _is_recorded: bool = False
-    needed: Needed | None = None  # the tokens to keep, if the others may be left out
-    padding: Mode = Mode.KEEP
+    wish: Wish | None = None  # until the first layer
+    asked_size: tuple[int, ...] = ()  # the rows and tokens of the call that it was made for
+    users: frozenset[str] = frozenset()  # the modules beside and around the layers that run code of the user's
+    head_takes_a_tree: bool = False  # what follows the trunk can work on shared tokens
     reads_padding: bool = True  # the caller may read the outputs at padded places
     # The bytes of whole tensors that each part with no split tokens made; under "", those of code on split tensors.
     whole_parts: dict[str, int] = field(default_factory=dict)
@@ -149,12 +153,21 @@ class Pass(Dispatcher):
         self.saver, self._is_recorded = None, records_inside(self.anatomy, kwargs, beyond_tiles=True)
         if not (self.is_dry or isinstance(self.memory, Auto)):
             self.saver = Saver(same_in_all(self.memory, len(self.anatomy.layers)), self.memory, self._is_recorded)
+        if self.users and kwargs.get("input_ids") is None:
+            self._keep_rows_apart("code of yours makes the embeddings")
         self.in_trunk, self._made_mask, self._spare = True, False, None
         output = forward(**kwargs)
         self.in_trunk = False
+        packing = None if self.packing is None or self.packing.was_read or self.head_takes_a_tree else self.packing
+        if packing is not None and (packing.shares or packing.meant.is_all):
+            output = self._unpacked(output)
         for name in recordable_outputs(self.anatomy.trunk) & set(output if isinstance(output, dict) else ()):
             output[name] = with_tensors(output[name], [self._recorded(name, x) for x in tensors_in(output[name])])
         return output if self.keeps_shards[1] else made_whole(output)
+
+    def _keep_rows_apart(self, reason: str) -> None:
+        if self.wish is not None and self.wish.arguments is not None:
+            self.wish, self.why_apart = self.wish._replace(arguments=None), f"since {reason}"
 
     def _recorded(self, name: str, x: Tensor) -> Tensor:
         """transformers collects these inside the layers, which may hold shards."""
@@ -182,7 +195,10 @@ class Pass(Dispatcher):
         layouts = self._with_documents(layout) if mixes else None
 
         def call_in(tracer: Tracer | None) -> Callable[..., Any]:
-            return partial(Mixers(layer, *layouts, self.how, tracer).run, sharing.call) if layouts else sharing.call
+            if layouts is None:
+                return sharing.call
+            own = layouts[0] if tracer or call.layout is layout else self.packing.like(layouts[0])
+            return partial(Mixers(layer, own, layouts[1], self.how, tracer).run, sharing.call)
 
         earlier, known = self.planner.latest.get(name), (Placement(dim),) * (tensors_in(stock)[0] is hidden)
         verdict = self._verdict(name, layer, (args, kwargs), layout, known, call_in)
@@ -192,17 +208,23 @@ class Pass(Dispatcher):
         if mixes and self.starts is not None and self.starts[:, 1:].any():
             batch.refuse_gathered_mixers(name, layer, verdict)
         call = Call((args, kwargs), verdict, layout)
-        if self.needed is not None:
-            self.packing, self.needed = self._packing(self.needed, layout), None
-        if self.packing is not None:
-            call = self._packed(name, layer, call, call_in) or self._unpacked(call)
+        if self.wish is not None:
+            call = self._first_packed(self.wish, name, layer, call, call_in) or call
+        elif self.packing is not None:
+            is_usual = self._made_mask or not verdict.whole.attends
+            call = (is_usual and self._packed(name, layer, call, call_in)) or call._replace(
+                given=self._unpacked(call.given)
+            )
         if self.saver is None:
             self.saver = Saver(self._choice(hidden, call.layout, call.verdict, earlier), self.memory, self._is_recorded)
         if (compiled := vars(module_behind(layer)).get("_seqpar_compiled")) is not None:
             compiled.prepare(call.verdict, mixes)
         given = self.saver.with_its_masks(place, call.given)
         if verdict.runs_on_shards:
-            with self.saver.around(place, layer, call.verdict, mixes):
+            with (
+                self.saver.around(place, layer, call.verdict, mixes),
+                nullcontext() if call.layout is layout else self._unpacking_records(),
+            ):
                 return sharing.finish(self._run(layer, call_in(None), given, call.verdict, call.layout))
         if isinstance(verdict.whole.error, TypeError | AttributeError):  # it may compute with the mask itself
             given = mapped(lambda x: x.stock(), stock, LayerMask)
@@ -221,22 +243,40 @@ class Pass(Dispatcher):
         with self.saver.around(place, layer, verdict, mixes):
             return sharing.finish(self.on_whole(call_in(None), given[0], given[1], None))
 
-    def _packing(self, needed: Needed, layout: Layout) -> Packing | None:
-        """Decide at the first layer, for which the model has made its masks."""
-        is_usual = self._made_mask and all(self.keeps_shards) and layout.mesh is self.mesh
-        if not is_usual or self.size != (len(needed.always), layout.seq_len):
+    def _first_packed(self, wish: Wish, name: str, layer: nn.Module, call: Call, call_in: CallIn) -> Call | None:
+        """Choose the packing at the first layer, and return that layer's call under it."""
+        self.wish, layout, hidden = None, call.layout, tensors_in(call.given)[0]
+        if wish.arguments is not None:
+            causal = all(mask.options.causal for mask in self._masks)
+            self.why_apart = f"since {TOO_FEW if causal else 'attention is not causal'}"
+        is_usual = (self._made_mask or not call.verdict.whole.attends) and all(self.keeps_shards)
+        if not (is_usual and layout.mesh is self.mesh and self.size == self.asked_size):
+            self.why_apart = self.why_apart and f"since {name} does not get the batch's tokens and masks as usual"
             return None
-        causal = all(mask.options.causal for mask in self._masks)
-        kept = needed.under(causal, layout.seq_len, self.mesh.sp_size)
-        # Under eager attention, a kept token that sees no key reads all of its row.
-        blind = [x for mask in self._masks if (x := blind_queries(mask.layout, mask.options)) is not None]
-        if kept and any(row[span.start : span.stop].any() for x in blind for row, span in zip(x, kept, strict=True)):
-            return None
-        return None if kept is None else Packing(kept, layout, is_trial=self.padding == Mode.TRY)
+        assert self.size is not None
+        mixers = self._with_documents(layout)[0] if self.anatomy.mixing else None
+        # Tables of positions are made in float32, whose rounding a model in float64 would tell from a shift.
+        setting = Setting(layout, self.size[0], self._masks, mixers, self.is_trial, hidden.dtype != torch.float64)
+        for packing in packings(wish, setting, self.kept):
+            self.packing = packing
+            if (packed := self._packed(name, layer, call, call_in)) is not None:
+                self.why_apart = None if self.packing.shares else self.why_apart
+                return packed
+            self.packing.read()
+        return None
 
-    def _unpacked(self, call: Call) -> Call:
-        cast(Packing, self.packing).read()
-        return call._replace(given=mapped(lambda x: x.whole() if is_packed(x) else x, call.given, SplitTensor))
+    @contextmanager
+    def _unpacking_records(self) -> Iterator[None]:
+        """What transformers collects from inside a packed layer goes back to the rows of the batch."""
+        records = [(each, len(each)) for each in (collected_outputs() or {}).values() if isinstance(each, list)]
+        yield
+        for each, known in records:
+            each[known:] = mapped(self._in_batch, each[known:], Tensor)
+
+    def _in_batch(self, x: Tensor) -> Tensor:
+        if x.ndim == 2:  # rows and tokens in one dim
+            return self.packing.spread(x[None], 1).flatten(0, 1)
+        return self.packing.spread(x, _token_dim(x, 1, self.packing.layout.local_len) or 1)
 
     def _choice(self, hidden: Tensor, layout: Layout, verdict: Verdict, earlier: Verdict | None) -> Choice:
         """Choose at the first layer, whose `verdict` is of this call. The others' are as old as its `earlier` one."""
@@ -257,6 +297,10 @@ class Pass(Dispatcher):
         self, name: str, part: nn.Module, own: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         args, kwargs = mapped(computed, (args, kwargs), Logits)
+        if self.users and any(is_in(each, name) for each in self.users):
+            self._keep_rows_apart(f"{name} has code of yours")
+            if self.packing is not None and self.packing.shares and not self.packing.was_read:
+                args, kwargs = self._unpacked((args, kwargs))
         tensors, layout = tensors_in((args, kwargs)), None
         for x in split_in(tensors):
             layout = layout or next((y for y in self._layouts.values() if y.seq_len == x.placement.spread.length), None)
@@ -289,7 +333,7 @@ class Pass(Dispatcher):
                 packed = self._packed(name, part, placed)
             if packed is None and verdict.found.changed_inputs:
                 return self.on_whole(call, args, kwargs, None)
-            placed = packed or self._unpacked(placed)
+            placed = packed or placed._replace(given=self._unpacked(placed.given))
         if self._is_the_head(part, verdict, args, kwargs):
             return self._logits(part, call, placed, args[0].shape[:2])
         with self.saver.around_part(part, placed.verdict) if self.saver and self.in_trunk else Changes():
@@ -325,11 +369,14 @@ class Pass(Dispatcher):
                 logits = run_on_shards(part, call, ((local,), {}), verdict, [layout])
                 return needed(self._as_split(logits, verdict, layout))
 
-        def losses(loss: TokenLoss, targets: Tensor, counted: Tensor | None) -> Tensor:
-            tiles = self.memory.tile_loss or local.shape[:2].numel()
+        def losses(
+            pick: Callable[[Tensor], Tensor], loss: TokenLoss, targets: Tensor, counted: Tensor | None
+        ) -> Tensor:
+            picked = pick(local)
+            tiles = self.memory.tile_loss or picked.shape[:2].numel()
             tiled = partial(head_losses, part, call, targets, loss, tiles, counted=counted)
             with autocast():
-                return run_on_shards(part, tiled, ((local,), {}), verdict, [layout])
+                return run_on_shards(part, tiled, ((picked,), {}), verdict, [layout])
 
         spec = Spec.of(verdict.whole.result).resized((*size, verdict.whole.result.shape[2]))
         if torch.is_autocast_enabled(spec.device.type) and spec.dtype != torch.float64:

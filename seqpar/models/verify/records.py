@@ -70,6 +70,7 @@ class Trace:
     reads_numbers: bool = False  # from tensors that are not random
     looked_at_length: bool = False
     attends_in_checkpoint: bool = False
+    drops_attention: bool = False
     draws_on_host: bool = False
     draws_when_gathered: bool = False
     draws_when_trusted: bool = False

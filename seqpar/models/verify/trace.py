@@ -277,6 +277,7 @@ class Tracer(private.TorchDispatchMode):
     ) -> Tensor:
         """`tokens` is their dim. `by_key` is a mask that may be cut along its last dim."""
         self.trace.attends.add(self.path)
+        self.trace.drops_attention |= isinstance(options, dict) and bool(options.get("dropout_p"))
         self.trace.attends_in_checkpoint |= is_checkpoints(private.saved_tensor_hooks())
         sources = [x for x in (q, k, v, by_key, *tensors_in(options)) if x is not None]
         shape = *Spec.of(q).shape[:-1], Spec.of(v).shape[-1]

@@ -31,6 +31,7 @@ class Verdict:
     holds_at_any_length: bool | None = None  # None until that is asked
     is_open: bool = False  # the call has code that may do something else than it did in the trace
     keeps_rows_apart: dict[int, bool] = field(default_factory=dict)  # by the number of rows, once that is asked
+    rotations: list[Any] | None = None  # all that it does with its positions, once that is asked
 
     @property
     def runs_on_shards(self) -> bool:
@@ -177,6 +178,7 @@ def _merged(results: list[tuple[Findings, Trace]]) -> tuple[Findings | Fault, Tr
         traced.attends |= each.attends
         traced.savings = shared_by(traced.savings, each.savings)
         traced.bytes_made = each.bytes_made | traced.bytes_made
+        traced.drops_attention |= each.drops_attention
         traced.reads_numbers |= each.reads_numbers
         traced.looked_at_length |= each.looked_at_length
         traced.draws_when_gathered |= each.draws_when_gathered
