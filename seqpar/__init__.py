@@ -11,6 +11,7 @@ from seqpar.layout import Layout
 from seqpar.mesh import Mesh, destroy, get_mesh, init, is_initialized
 from seqpar.models.auto import auto_parallelize, explain_rewrite
 from seqpar.models.explain import explain
+from seqpar.models.generate import generate
 from seqpar.models.modules.wrap import wrap
 from seqpar.models.parallelize import compile_blocks, parallelize
 from seqpar.models.plan import register_rule
@@ -49,6 +50,7 @@ __all__ = [
     "explain_kernel",
     "explain_rewrite",
     "explain_route",
+    "generate",
     "get_mesh",
     "halo",
     "init",

@@ -20,6 +20,8 @@ HIDDEN_STATES = "_get_last_hidden_state"
 CACHE_PATH = "_get_cache_file_path"
 # Attributes with an entry for each row that is being generated.
 PER_ROW = "environments", "_batch_environments", "_sync_tool_dicts", "_async_tool_dicts", "_tool_dicts"
+# With any of these, a rank calls the model's generate as often as its own rows need.
+OWN_TURNS = "tools", "environments", "environment_factory", "rollout_func"
 # The rows of the latest generation, as deques by name.
 LOGS = "_logs"
 # What reward functions have asked to log, as lists by name.

@@ -34,6 +34,7 @@ from seqpar.partition.spans import spans, split_evenly
 
 RECURRENCE = "a recurrence"  # its kind in a count of the traffic
 _ROUTES = "auto", "heads", "state"
+States = dict[tuple[int, int], Tensor]  # by the row, and the place after the last token
 # What a model's choice of attention's route means for its recurrences.
 ROUTE_BESIDE = {"ulysses": "heads", "halo": "state", "ring": "state"}
 
@@ -92,10 +93,18 @@ def scan(
         route = "state" if heads < mesh.sp_size or memo(layout, ("scan", shape, len(tensors[0])), choose) else "heads"
     note_route(RECURRENCE, "state" if route == "state" else "heads")
     if values is not None and route == "state":
-        return _by_state(fn, tensors, weights, values, layout, packed)
+        return _by_state(fn, tensors, weights, values, layout, packed, _pieces(layout, len(tensors[0])))[0]
     if heads < mesh.sp_size:  # some rank would have no head
         return layout.shard(whole([gathered(layout, x, 1) for x in tensors], weights), 1)
     return _by_heads(whole, tensors, weights, heads, layout)
+
+
+def scan_to_states(
+    fn: Callable[..., Any], xs: Sequence[Tensor], weights: Sequence[Any], values: int, layout: Layout, packed: bool
+) -> tuple[Tensor, States]:
+    """Do what `scan` does by the route "state", and also return, on every rank, the state at each document's end."""
+    by_rank = [[piece._replace(has_children=True) for piece in own] for own in _pieces(layout, len(xs[0]))]
+    return _by_state(fn, xs, weights, values, layout, packed, by_rank, "to states")
 
 
 def shape_of(tensors: Sequence[Tensor], values: int | None) -> Recurrence:
@@ -277,8 +286,15 @@ def _order(layout: Layout, device: torch.device) -> tuple[Tensor, Tensor] | None
 
 
 def _by_state(
-    fn: Callable[..., Any], xs: Sequence[Tensor], weights: Sequence[Any], values: int, layout: Layout, packed: bool
-) -> Tensor:
+    fn: Callable[..., Any],
+    xs: Sequence[Tensor],
+    weights: Sequence[Any],
+    values: int,
+    layout: Layout,
+    packed: bool,
+    by_rank: list[list[Piece]],
+    kind: str = "",
+) -> tuple[Tensor, States]:
     """All ranks run their pieces at once from an empty state, and then add what the true one would have given.
 
     A piece that continues a document gets K more columns, with values of zero and the identity as their state. They
@@ -286,10 +302,9 @@ def _by_state(
     """
     group, batch, like = layout.mesh.sp_group, len(xs[0]), xs[values]
     keys, (heads, size), dtype = xs[0].shape[3], like.shape[2:], wide(like.dtype)
-    by_rank = _pieces(layout, batch)
     calls = memo(
         layout,
-        ("calls", batch, like.device, packed),
+        ("calls", kind, batch, like.device, packed),
         lambda: _Calls.of(by_rank[group.rank()], batch, layout.local_len, like.device, packed),
     )
 
@@ -311,9 +326,9 @@ def _by_state(
         for n, piece in enumerate(pieces):
             if piece.goes_on:
                 ends[piece] = torch.nn.functional.pad(end[n : n + 1], (0, size + keys - end.shape[3])).to(dtype)
-    cut = memo(layout, ("cut", batch), lambda: [[p for p in own if p.goes_on] for own in by_rank])
+    cut = memo(layout, ("cut", kind, batch), lambda: [[p for p in own if p.goes_on] for own in by_rank])
     if not any(cut):
-        return calls.output(ys) if ys else like
+        return calls.output(ys) if ys else like, {}
     none = like.new_zeros(0, heads, keys, size + keys, dtype=dtype) + tie
     mine = torch.cat([none, *(ends[piece] for piece in cut[group.rank()])])
     note_sent(mine.nbytes * (group.size() - 1) * (1 + mine.requires_grad))
@@ -325,12 +340,12 @@ def _by_state(
             first = torch.stack([states[piece.row, piece.latest(1)[0].stop] for piece in pieces])
             ys[call] = own + calls.read(call, reads.contiguous(), first.to(reads.dtype))
     y = calls.output(ys) if ys else like
-    return y + everyone[:0].sum().to(y.dtype)
+    return y + everyone[:0].sum().to(y.dtype), states
 
 
-def _states(pieces: list[Piece], ends: Tensor, size: int) -> dict[tuple[int, int], Tensor]:
+def _states(pieces: list[Piece], ends: Tensor, size: int) -> States:
     """By row, the state at the end of each piece. `ends` has each piece's own state beside its carrying matrix."""
-    states: dict[tuple[int, int], Tensor] = {}
+    states: States = {}
     with torch.autocast(ends.device.type, enabled=False):
         for piece, end in sorted(zip(pieces, ends.unbind(), strict=True), key=lambda pair: pair[0].tokens.start):
             state = end[..., :size]

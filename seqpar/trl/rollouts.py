@@ -20,6 +20,7 @@ from seqpar.integrations.groups import GroupAccelerator
 from seqpar.mesh import Mesh
 from seqpar.models.parallelize import parallel_model_in
 from seqpar.partition.spans import spans, split_evenly
+from seqpar.trl.long_prompts import generate_together
 
 
 def count_by_groups(args: Any, mesh: Mesh) -> None:
@@ -86,7 +87,8 @@ class Rollouts:
             count for (count,) in agree(dist.group.WORLD, "generation", lambda: Summary({}, [counts[mesh.sp_rank]]))
         ]
         ranks = GroupAccelerator(trainer.accelerator.of_ranks, dist.group.WORLD, rows)
-        with self.seeing(ranks) as changes, parallel_model_in(trainer.model).as_stock(), self._own_stream():
+        parallel = parallel_model_in(trainer.model)
+        with self.seeing(ranks) as changes, parallel.as_stock(), self._own_stream():
             for name in private.PER_ROW:
                 if getattr(trainer, name, None):
                     changes.set(trainer, name, getattr(trainer, name)[mine.start : mine.stop])
@@ -94,6 +96,8 @@ class Rollouts:
                 changes.around(trainer.vllm_generation, "generate", _ask_for_nothing, trainer.eos_token_ids[0])
             if (engine := private.tensor_parallel_group(trainer)) is not None:
                 changes.around(trainer.vllm_generation, "generate", _on_one_stream, engine, mesh.device)
+            if mesh.sp_size > 1 and not any(getattr(trainer, name, None) for name in private.OWN_TURNS):
+                changes.around(parallel.model, "generate", generate_together, parallel, counts)
             own = prompts[mine.start : mine.stop]
             result = method(own, *args, **kwargs)
         everyones = share(mesh.sp_group, (own, *result))

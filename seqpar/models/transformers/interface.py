@@ -150,6 +150,8 @@ def _call_stock(stock: str, file: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def attend_on_shards(q: Tensor, k: Tensor, v: Tensor, layout: Layout, options: Options) -> Tensor:
+    if (recorder := getattr(current.get(), "recorder", None)) is not None:
+        recorder.attention(k, v, layout, options)
     if layout.mesh.sp_size == 1:
         return attend_alone(q, k, v, layout, options)
     if isinstance(options.kernel, OwnAttention):

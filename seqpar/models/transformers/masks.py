@@ -88,6 +88,12 @@ def describe(
     return LayerMask(layout, replace(found.options, as_eager=as_eager), stock, attend)
 
 
+def band_of(arguments: dict[str, Any], length: int) -> Options | None:
+    """Return `causal` and `window` from the arguments of a mask function, or None if it hides more than those do."""
+    found = _with(_Reading(Options(), None), arguments.get("mask_function", causal_mask_function), length)
+    return None if found is None or found.starts is not None else found.options
+
+
 def stock_mask(implementation: str, arguments: dict[str, Any]) -> Any:
     function = ALL_MASK_ATTENTION_FUNCTIONS.get(implementation)
     return function and function(**arguments)

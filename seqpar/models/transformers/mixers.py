@@ -27,7 +27,7 @@ from seqpar.models.origins import package_of, users_code_in
 from seqpar.models.shapes import ShapeOnly, Spec
 from seqpar.models.tensor.split import split_in
 from seqpar.models.transformers import indexed, recurrent
-from seqpar.models.transformers.interface import NOT_FOR_ATTENTION, SPARE_MASK
+from seqpar.models.transformers.interface import NOT_FOR_ATTENTION, SPARE_MASK, current
 from seqpar.models.transformers.masks import LayerMask
 from seqpar.models.verify.trace import Tracer
 from seqpar.parallel.halo import halo
@@ -82,7 +82,7 @@ class Mixers:
         self.layer, self.layout, self.whole, self.how, self.tracer = layer, layout, whole, how, tracer
         self._autograd, self._is_recomputed = autograd_state(), False
         self._expanded: tuple | None = None  # keys and values, and how they were made
-        self._has_picked = False
+        self._has_picked, self._recorder = False, None if tracer else getattr(current.get(), "recorder", None)
         files = {id(file): file for module in layer.modules() for file in _files_of(cast(Any, type(module)))}.values()
         names = *recurrent.FUNCTIONS, indexed.MASK
         self._functions = [(file, name) for file in files for name in names if _is_stock(file, name)]
@@ -106,10 +106,17 @@ class Mixers:
         self._is_recomputed |= autograd_state() != self._autograd
         return None if self.tracer else self.layout if tokens == self.layout.local_len else self.whole
 
+    def halo(self, x: Tensor, dim: int, before: int, apply: Callable[[Tensor], Tensor]) -> Tensor:
+        layout = self.layout_of(x.shape[dim])
+        if self._recorder is not None:
+            self._recorder.halo(x, layout, dim, before)
+        return halo(x, layout, dim, before=before, apply=apply)
+
     def scan(self, fn: Callable[..., Any], *tensors: Tensor, values: int | None = None, **options: Any) -> Tensor:
         route = "auto" if values is None else ROUTE_BESIDE.get(self.how.route, "auto")
         fn = partial(_like_a_fused_kernel, values) if is_fake(tensors[0]) else fn
-        return scan(fn, *tensors, layout=self.layout_of(tensors[0].shape[1]), values=values, route=route, **options)
+        run = scan if self._recorder is None else self._recorder.scan
+        return run(fn, *tensors, layout=self.layout_of(tensors[0].shape[1]), values=values, route=route, **options)
 
     @contextmanager
     def _applied(self) -> Iterator[None]:
@@ -152,7 +159,7 @@ class Mixers:
         window = recurrent.Window(module, forward, by_name(module, args, kwargs))
         x = window.input
         if self.tracer is None:
-            return window.results(halo(x, self.layout_of(x.shape[1]), 1, before=window.reach, apply=window))
+            return window.results(self.halo(x, 1, window.reach, window))
         self.tracer.trace.draws_when_trusted = True  # an adapter's dropout
         with no_modes():
             width = window(ShapeOnly(Spec.of(x).resized((len(x), window.reach + 2, x.shape[2])))).shape[2]

@@ -33,6 +33,8 @@ from seqpar.models.transformers.arranging import Wish
 from seqpar.models.transformers.axes import check_other_axes
 from seqpar.models.transformers.caches import with_pending_cache
 from seqpar.models.transformers.compiled import CompiledLayer
+from seqpar.models.transformers.generation.cache import Recorder
+from seqpar.models.transformers.generation.session import Session
 from seqpar.models.transformers.interface import current, name_around, stock_behind
 from seqpar.models.transformers.logits import LogProbs
 from seqpar.models.transformers.marks import Marks, in_one_form, main_input
@@ -92,6 +94,9 @@ class ParallelModel(SplitModel):
     """A model with one stack of layers. Those that the verifier clears run on plain shards."""
 
     share_prefixes = True
+    splits_generation = False  # the next call of `generate`
+    session: Session | None = None  # that call, while it runs
+    recorder: Recorder | None = None  # while its prompt is prefilled
     _prefixes: str | None = None  # what became of those of the latest pass
 
     def __init__(self, anatomy: Anatomy) -> None:
@@ -102,7 +107,7 @@ class ParallelModel(SplitModel):
         self._entrances = [] if model is anatomy.trunk else [Entrance(model, self._enter_model, self)]
         self._take_over()
         if hasattr(model, "generate"):
-            self.changes.around(model, "generate", self._unsplit)
+            self.changes.around(model, "generate", self._generate)
 
     def configure(self, mesh: Mesh, how: Options, memory: Settings, overrides: dict[str, str]) -> None:
         super().configure(mesh, how, memory, overrides)
@@ -157,6 +162,14 @@ class ParallelModel(SplitModel):
             changes.set(self.anatomy.config, ATTENTION_NAME, stock_behind(attention_name(self.anatomy.config)))
             yield
 
+    def generating_split(self) -> Changes:
+        """Make the model's `generate` that of `seqpar.generate`, also within `as_stock`."""
+        changes, config = Changes(), self.anatomy.config
+        changes.set(self, "splits_generation", True)
+        changes.set(self, "is_off", False)
+        changes.set(config, ATTENTION_NAME, name_around(stock_behind(attention_name(config))))
+        return changes
+
     def hidden_shards(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """One pass through `call`, that of the model without its head, for this rank's tokens of the hidden states.
 
@@ -165,7 +178,7 @@ class ParallelModel(SplitModel):
         kwargs = by_name(self.anatomy.model.base_model, args, kwargs)
         for each in self._entrances:  # the caller's forward is split by this, and needs no entrance around it
             each.was_entered = True
-        return self._split(call, kwargs | {"return_shards": SCORED not in kwargs, results.SKIPS_PADDING: True})
+        return self.split(call, kwargs | {"return_shards": SCORED not in kwargs, results.SKIPS_PADDING: True})
 
     def _take_over(self) -> None:
         """Also after the user has set another attention, or another forward."""
@@ -222,10 +235,17 @@ class ParallelModel(SplitModel):
 
         self.planner.warn(self.anatomy.layers, message)
 
-    def _unsplit(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def unsplit(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         kwargs, self.ran_whole = with_real_caches(kwargs), "it had a cache"
         with self.as_stock():
             return method(*args, **kwargs)
+
+    def _generate(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self.splits_generation or self.session is not None:
+            return self.unsplit(method, *args, **kwargs)
+        with Changes() as changes:
+            changes.set(self, "session", session := Session(self))
+            return session.generate(method, args, with_real_caches(kwargs))
 
     def _running(self) -> Pass | None:
         running = current.get()
@@ -234,7 +254,8 @@ class ParallelModel(SplitModel):
     def _enter_model(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.is_off or self._running():
             return forward(*args, **kwargs)
-        return self._split(forward, by_name(self.anatomy.model, args, kwargs))
+        run = self.split if self.session is None else self.session.forward
+        return run(forward, by_name(self.anatomy.model, args, kwargs))
 
     def _enter_trunk(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         running = self._running()
@@ -242,16 +263,16 @@ class ParallelModel(SplitModel):
             return forward(*args, **kwargs)
         kwargs = by_name(self.anatomy.trunk, args, kwargs)
         return (
-            running.call_trunk(forward, kwargs) if running else self._split(partial(self._enter_trunk, forward), kwargs)
+            running.call_trunk(forward, kwargs) if running else self.split(partial(self._enter_trunk, forward), kwargs)
         )
 
     @uncompiled
-    def _split(self, forward: Callable[..., Any], asked: dict[str, Any]) -> Any:
+    def split(self, forward: Callable[..., Any], asked: dict[str, Any]) -> Any:
         asked = in_one_form(asked if self.amend is None else self.amend(asked))
         model, kwargs = self.anatomy.model, results.for_the_model(asked)
         if batch.wants_cache(kwargs) and not (model.training and torch.is_grad_enabled()):
             batch.refuse_in_a_cache(self.anatomy, kwargs)
-            return self._unsplit(forward, **kwargs)
+            return self.unsplit(forward, **kwargs)
         self._refresh()
         kind = model.training, torch.is_grad_enabled(), *(name for name, x in kwargs.items() if x is not None)
         marks, mesh, wish, padded, why_apart = Marks(asked), resolve(self.mesh.value), Wish(None, None), kind, None
@@ -315,7 +336,7 @@ class ParallelModel(SplitModel):
         self._note(running, sizes)
         if running.is_a_decoder:
             output = with_pending_cache(
-                output, self.survey, self.anatomy.config, partial(self._unsplit, forward), kwargs
+                output, self.survey, self.anatomy.config, partial(self.unsplit, forward), kwargs
             )
         return output.to_tuple() if as_tuple and hasattr(output, "to_tuple") else output
 
@@ -370,6 +391,7 @@ class ParallelModel(SplitModel):
             mesh = replace(mesh, overlap=self.memory.head_chunks)
         has_labels = kwargs.get("labels") is not None or results.LOSS in kwargs
         settings |= {"has_labels": has_labels, "keeps_shards": self._keeps_shards}
+        settings |= {"chosen": kwargs.get(SCORED), "recorder": self.recorder}
         settings["reads_padding"] = results.SKIPS_PADDING not in kwargs
         if kwargs.get("return_log_probs"):
             settings["wants_log_probs"] = LogProbs(kwargs.get("temperature") or 1.0, bool(kwargs.get("return_entropy")))

@@ -21,7 +21,6 @@ from seqpar.parallel.options import Options
 
 # The length at which a call is traced along its rows: a prime that no other size is likely to equal.
 _FEW_TOKENS = 13
-_FOLLOW_A_LAYOUT = "a convolution", "a recurrence"
 
 
 class Call(NamedTuple):
@@ -32,12 +31,16 @@ class Call(NamedTuple):
     layout: Layout
 
 
+def follows_a_layout(verdict: Verdict) -> bool:
+    """Return whether a call mixes tokens only by attention, halos and scans."""
+    return all(what in ("a convolution", "a recurrence") for _, what in verdict.whole.mixes)
+
+
 def can_pack(call: Call, packing: Packing) -> bool:
     """Whether a call works on each token wherever it stands, and all its tensors can be packed."""
     given, verdict, _ = call
     found, tensors, results = verdict.found, tensors_in(given), tensors_in(verdict.whole.result)
-    has_indexer = any(what not in _FOLLOW_A_LAYOUT for _, what in verdict.whole.mixes)
-    is_placed = verdict.changes_inside or verdict.shares_draws or has_indexer or found.masks_attention
+    is_placed = verdict.changes_inside or verdict.shares_draws or not follows_a_layout(verdict) or found.masks_attention
     if not verdict.runs_on_shards or is_placed or len(results) != len(found.outputs):
         return False
     inputs = list(zip(tensors, verdict.inputs, strict=True))

@@ -14,7 +14,7 @@ from seqpar._compat.tracing import module_behind
 from seqpar._compat.transformers import collected_outputs, recordable_outputs
 from seqpar._runtime.changes import Changes
 from seqpar.errors import SeqparError
-from seqpar.layout import Layout, in_order_of
+from seqpar.layout import Layout, in_order_of, runs_by_rank
 from seqpar.memory.auto import Choice, same_in_all
 from seqpar.memory.losses import TokenLoss, can_hold_the_loss, head_losses
 from seqpar.memory.settings import Auto, Settings
@@ -29,22 +29,24 @@ from seqpar.models.plan import is_in
 from seqpar.models.shapes import ShapeOnly, Spec
 from seqpar.models.tensor.journal import Journal
 from seqpar.models.tensor.recipes import in_checkpoint
-from seqpar.models.tensor.split import SplitTensor, made_whole, split_in
+from seqpar.models.tensor.split import SplitTensor, made_whole, placement_of, shard_of, split_in
 from seqpar.models.transformers import batch, budget, masks
 from seqpar.models.transformers.anatomy import Anatomy
 from seqpar.models.transformers.arranging import Setting, Wish, packings
 from seqpar.models.transformers.dispatch import Dispatcher, needed
+from seqpar.models.transformers.generation.cache import CannotSplit, Recorder
 from seqpar.models.transformers.interface import SPARE_MASK, attend_gathered, current
 from seqpar.models.transformers.logits import Head, Logits, computed
 from seqpar.models.transformers.marks import Marks, documents_of, main_input
 from seqpar.models.transformers.masks import LayerMask
 from seqpar.models.transformers.mixers import Mixers
-from seqpar.models.transformers.packed_calls import Call
+from seqpar.models.transformers.packed_calls import Call, follows_a_layout
 from seqpar.models.transformers.packing import is_packed
 from seqpar.models.transformers.prefixes import TOO_FEW
 from seqpar.models.transformers.saving import Saver, records_inside
 from seqpar.models.transformers.sharing import Sharing
 from seqpar.models.transformers.subjects import CallIn
+from seqpar.models.transformers.targets import Chosen
 from seqpar.models.verify.footprint import scaled
 from seqpar.models.verify.trace import Tracer
 from seqpar.models.verify.verdicts import Verdict
@@ -66,6 +68,8 @@ class Pass(Dispatcher):
     asked_size: tuple[int, ...] = ()  # the rows and tokens of the call that it was made for
     users: frozenset[str] = frozenset()  # the modules beside and around the layers that run code of the user's
     head_takes_a_tree: bool = False  # what follows the trunk can work on shared tokens
+    chosen: Tensor | None = None  # the places whose last hidden states the caller reads, if it has named them
+    recorder: Recorder | None = None  # in the prefill of a generation
     reads_padding: bool = True  # the caller may read the outputs at padded places
     # The bytes of whole tensors that each part with no split tokens made; under "", those of code on split tensors.
     whole_parts: dict[str, int] = field(default_factory=dict)
@@ -155,15 +159,29 @@ class Pass(Dispatcher):
             self.saver = Saver(same_in_all(self.memory, len(self.anatomy.layers)), self.memory, self._is_recorded)
         if self.users and kwargs.get("input_ids") is None:
             self._keep_rows_apart("code of yours makes the embeddings")
+        if self.recorder is not None:
+            self.recorder.start()
         self.in_trunk, self._made_mask, self._spare = True, False, None
         output = forward(**kwargs)
         self.in_trunk = False
         packing = None if self.packing is None or self.packing.was_read or self.head_takes_a_tree else self.packing
         if packing is not None and (packing.shares or packing.meant.is_all):
             output = self._unpacked(output)
+        if self.chosen is not None:
+            output["last_hidden_state"] = self._at_chosen(output["last_hidden_state"], Chosen(self.chosen, self.mesh))
         for name in recordable_outputs(self.anatomy.trunk) & set(output if isinstance(output, dict) else ()):
             output[name] = with_tensors(output[name], [self._recorded(name, x) for x in tensors_in(output[name])])
         return output if self.keeps_shards[1] else made_whole(output)
+
+    def _at_chosen(self, x: Tensor, chosen: Chosen) -> Tensor:
+        """Return this rank's share of those tokens as one row; or, in a prefill, each row's last token."""
+        if is_packed(x):
+            x = chosen.picks(runs_by_rank(self.packing.layout), self.packing.row.places)(shard_of(x)[0])[None]
+        elif self.layout is not None and placement_of(x) == Placement(1).under(self.layout):
+            x = chosen.picks(runs_by_rank(self.layout, len(x)))(shard_of(x).flatten(0, 1))[None]
+        else:
+            x = chosen.shard(self.local(made_whole(x), None), 0)
+        return x if self.recorder is None else chosen.layout.gather(x, 1)[0, : len(chosen.places), None]
 
     def _keep_rows_apart(self, reason: str) -> None:
         if self.wish is not None and self.wish.arguments is not None:
@@ -215,6 +233,10 @@ class Pass(Dispatcher):
             call = (is_usual and self._packed(name, layer, call, call_in)) or call._replace(
                 given=self._unpacked(call.given)
             )
+        if self.recorder is not None:
+            if not (self._made_mask or not verdict.whole.attends) or (mixes and not follows_a_layout(verdict)):
+                raise CannotSplit(f"{name} has an indexer, or a mask of its own")
+            self.recorder.packing = None if call.layout is layout else self.packing
         if self.saver is None:
             self.saver = Saver(self._choice(hidden, call.layout, call.verdict, earlier), self.memory, self._is_recorded)
         if (compiled := vars(module_behind(layer)).get("_seqpar_compiled")) is not None:
@@ -256,7 +278,8 @@ class Pass(Dispatcher):
         assert self.size is not None
         mixers = self._with_documents(layout)[0] if self.anatomy.mixing else None
         # Tables of positions are made in float32, whose rounding a model in float64 would tell from a shift.
-        setting = Setting(layout, self.size[0], self._masks, mixers, self.is_trial, hidden.dtype != torch.float64)
+        may_shift = hidden.dtype != torch.float64 and self.recorder is None
+        setting = Setting(layout, self.size[0], self._masks, mixers, self.is_trial, may_shift)
         for packing in packings(wish, setting, self.kept):
             self.packing = packing
             if (packed := self._packed(name, layer, call, call_in)) is not None:

@@ -12,9 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seqpar.layout import Layout
 from seqpar.models.transformers import fla_calls, mamba_calls
-from seqpar.parallel.halo import halo
 
 _BLOCK = 64
 
@@ -22,7 +20,7 @@ _BLOCK = 64
 class Site(Protocol):
     tracer: Any
 
-    def layout_of(self, tokens: int) -> Layout: ...
+    def halo(self, x: Tensor, dim: int, before: int, apply: Callable[[Tensor], Tensor]) -> Tensor: ...
     def scan(self, fn: Callable[..., Any], *tensors: Tensor, **options: Any) -> Tensor: ...
 
 
@@ -40,7 +38,7 @@ def convolution(
     def apply(wide: Tensor) -> Tensor:
         return stock(wide, weight, bias, activation=activation, **named)[..., before:]
 
-    return halo(hidden_states, place.layout_of(hidden_states.shape[2]), 2, before=before, apply=apply)
+    return place.halo(hidden_states, 2, before, apply)
 
 
 def dynamic_convolution(
@@ -60,7 +58,7 @@ def dynamic_convolution(
         return F.pad(y, (0, shape.numel()))  # a trace takes the result to be as wide as the input
 
     both = torch.cat([hidden_states.mT, dynamic_weights.flatten(2)], 2)
-    return halo(both, place.layout_of(both.shape[1]), 1, before=shape[1] - 1, apply=apply)[..., :channels]
+    return place.halo(both, 1, shape[1] - 1, apply)[..., :channels]
 
 
 def delta_rule(
@@ -174,7 +172,7 @@ def padded_convolutions(module: nn.Module) -> list[nn.Conv1d]:
 
 
 def padded_convolution(place: Site, stock: Callable[..., Tensor], x: Tensor, *, before: int) -> Tensor:
-    return halo(x, place.layout_of(x.shape[2]), 2, before=before, apply=lambda x: stock(x)[..., before : x.shape[2]])
+    return place.halo(x, 2, before, lambda x: stock(x)[..., before : x.shape[2]])
 
 
 def reach_of(module: nn.Module) -> int:

@@ -5,15 +5,13 @@ from typing import Any
 from torch import Tensor
 
 from seqpar.errors import SeqparError
-from seqpar.layout import Layout, runs_by_rank
+from seqpar.layout import Layout
 from seqpar.models.arguments import tensors_in, with_tensors
 from seqpar.models.placement import Placement
 from seqpar.models.tensor.split import SplitTensor, made_whole, placement_of, shard_of
 from seqpar.models.transformers.logits import Logits, LogProbsOutput, computed, log_probs
-from seqpar.models.transformers.packing import is_packed
 from seqpar.models.transformers.padding import SCORED
 from seqpar.models.transformers.passes import Pass
-from seqpar.models.transformers.targets import Chosen
 from seqpar.models.withheld import Withheld, with_value
 
 # A trainer's function from logits to a loss. It runs within the pass, where a cross entropy is computed in tiles.
@@ -48,8 +46,6 @@ def result(output: Any, running: Pass, kwargs: dict[str, Any]) -> Any:
         if kwargs.get("return_shards"):
             raise SeqparError("return_shards needs a model that returns its outputs by name. Leave it out.")
         return made_whole(output)
-    if SCORED in kwargs:
-        output["last_hidden_state"] = _chosen(output["last_hidden_state"], kwargs[SCORED], running)
     logits = output.get("logits")
     is_unused = (isinstance(logits, Logits) and not logits.head.was_computed) or (
         type(logits) is SplitTensor and not logits.was_gathered
@@ -60,17 +56,6 @@ def result(output: Any, running: Pass, kwargs: dict[str, Any]) -> Any:
     elif is_unused and running.scored and not kwargs.get("return_logits"):
         output = with_value(output, "logits", Withheld(_NO_LOGITS))
     return made_whole(output)
-
-
-def _chosen(x: Tensor, scored: Tensor, running: Pass) -> Tensor:
-    """Return this rank's even share of the tokens that are `scored`, as one row."""
-    chosen = Chosen(scored, running.mesh)
-    if is_packed(x):
-        return chosen.picks(runs_by_rank(running.packing.layout), running.packing.row.places)(shard_of(x)[0])[None]
-    layout = running.layout
-    if layout is not None and placement_of(x) == Placement(1).under(layout):
-        return chosen.picks(runs_by_rank(layout, len(x)))(shard_of(x).flatten(0, 1))[None]
-    return chosen.shard(running.local(made_whole(x), None), 0)
 
 
 def _shard(x: Tensor, running: Pass) -> Tensor:
