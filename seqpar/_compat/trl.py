@@ -13,6 +13,7 @@ SCORE = "_generate_and_score_completions"
 GENERATE = "_generate"
 REWARDS = "_calculate_rewards"
 PRECOMPUTE = "_precompute_ref_logps"
+PREPARE_INPUTS = "_prepare_inputs"
 PREPARE_DATASET = "_prepare_dataset"
 LOSS = "_compute_loss"
 HIDDEN_STATES = "_get_last_hidden_state"
@@ -28,6 +29,10 @@ LOGS = "_logs"
 PENDING_LOGS = "_pending_extra_logs", "_pending_metrics"
 # Not empty where the distillation trainer asks each environment for a reward.
 LOGGED_ENVIRONMENTS = "_env_reward_types"
+# The function that GRPO and RLOO import to cut a generation into passes.
+INTO_PASSES = "split_tensor_dict"
+# Settings of GRPO.
+ENTROPY_BONUS = "entropy_coef", "use_adaptive_entropy"
 # A module and a name in it.
 DIVERGENCE = "trl.trainer.distillation_trainer", "_chunked_divergence_loss"
 TILE_WIDTHS = (
@@ -52,9 +57,16 @@ def tensor_parallel_group(trainer: object) -> Any:
 
 def modules_with(trainer: object, name: str, function: Callable[..., Any]) -> Iterator[ModuleType]:
     """Those of the trainer's classes that have imported `function` as `name`."""
-    for module in {sys.modules.get(kind.__module__) for kind in type(trainer).__mro__}:
-        if module is not None and vars(module).get(name) is function:
-            yield module
+    return (module for module in modules_naming(trainer, name) if vars(module)[name] is function)
+
+
+def modules_naming(trainer: object, name: str) -> list[ModuleType]:
+    modules = {sys.modules.get(kind.__module__) for kind in type(trainer).__mro__}
+    return [module for module in modules if module is not None and name in vars(module)]
+
+
+def passes_taken(trainer: Any) -> int:
+    return trainer._step
 
 
 def note_given_sizes(config: type) -> None:

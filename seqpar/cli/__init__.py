@@ -6,12 +6,12 @@ import sys
 from collections.abc import Sequence
 
 from seqpar._runtime.failure import report_failure
-from seqpar.cli import bench, check, data, plan, train
+from seqpar.cli import bench, check, data, evaluate, plan, train
 from seqpar.cli.launch import join_launcher, launch, positive
 from seqpar.errors import SeqparError
 from seqpar.train.text import printable
 
-_COMMANDS = {"train": train, "data": data, "check": check, "plan": plan, "bench": bench}
+_COMMANDS = {"train": train, "data": data, "eval": evaluate, "check": check, "plan": plan, "bench": bench}
 
 
 def make_parser() -> argparse.ArgumentParser:

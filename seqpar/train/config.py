@@ -36,6 +36,10 @@ def read_length(value: Any) -> Any:
     return int(size) if size.denominator == 1 else value
 
 
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int) else [] if value is None else value
+
+
 def _read_size(value: Any) -> int:
     try:
         return bytes_in(value)
@@ -227,6 +231,10 @@ class Data(Section):
         default=None, description="Processes that tokenise. By default, one for each core, up to 16."
     )
 
+    @property
+    def has_held_out(self) -> bool:
+        return bool(self.eval_files or self.eval_split or self.eval_fraction)
+
     def sets(self) -> list["Data"]:
         """Each data set of the mix, as settings of its own."""
         own = ({name: value for name, value in entry if value is not None and name != "weight"} for entry in self.mix)
@@ -363,6 +371,13 @@ class Memory(Section):
 class Eval(Section):
     every: PositiveInt | None = Field(default=None, description="Steps between evaluations. The last step has one.")
     max_sequences: PositiveInt | None = Field(default=None, description="Evaluate on this many at most.")
+    before: bool = Field(default=False, description="Also evaluate before the first step.")
+    lengths: Annotated[list[Annotated[Length, Field(ge=2)]], BeforeValidator(_listed)] = Field(
+        default=[], description="At the end, and `before`, look for needles in so many tokens, as `seqpar eval` does."
+    )
+    text: Texts = Field(default=[], description="Plain text for `lengths`. By default, the held-out data.")
+    depths: PositiveInt = Field(default=5, description="For `lengths`: places for a needle, from the start to the end.")
+    samples: PositiveInt = Field(default=4, description="For `lengths`: passages, each with a needle at every depth.")
 
 
 class Checkpoint(Section):
@@ -407,7 +422,12 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _has_held_out_data(self) -> Self:
-        if self.eval != Eval() and not (self.data.eval_files or self.data.eval_split or self.data.eval_fraction):
+        if not self.eval.lengths and any(
+            getattr(self.eval, x) != getattr(Eval(), x) for x in ("text", "depths", "samples")
+        ):
+            raise ValueError("eval.text, eval.depths and eval.samples are read only beside eval.lengths. Add it.")
+        has_own_text = self.eval.text and self.eval.every is self.eval.max_sequences is None
+        if self.eval != Eval() and not (self.data.has_held_out or has_own_text):
             raise ValueError("eval needs held-out data. Add data.eval_files, data.eval_split or data.eval_fraction.")
         return self
 

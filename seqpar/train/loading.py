@@ -88,12 +88,16 @@ def load_tokenizer(model: Model) -> Any:
     return tokenizer
 
 
-def build_skeleton(model: Model, architecture: Any) -> Any:
-    """The model on the meta device."""
+def auto_class(architecture: Any) -> Any:
     kind = type(architecture)
     takes_images = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and kind not in MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForImageTextToText if takes_images else AutoModelForCausalLM
+
+
+def build_skeleton(model: Model, architecture: Any) -> Any:
+    """The model on the meta device."""
     with opening("architecture", "model.name", model.name), torch.device("meta"):
-        return (AutoModelForImageTextToText if takes_images else AutoModelForCausalLM).from_config(
+        return auto_class(architecture).from_config(
             copy.deepcopy(architecture), dtype=torch.float32, trust_remote_code=model.trust_remote_code
         )
 
@@ -109,5 +113,8 @@ def opening(part: str, key: str, name: str) -> Iterator[str]:
         fix += {"weights": ", or set model.pretrained=false", "tokenizer": ", or set model.tokenizer"}.get(part, "")
         if "trust_remote_code" in str(error):
             fix = "It comes with code of its own. Read that, and set model.trust_remote_code=true to run it"
+        if key == "MODEL":  # the argument of `seqpar eval`
+            is_code = "trust_remote_code" in str(error)
+            fix = "Read its own code, and pass --trust-remote-code" if is_code else "Give a language model or a run"
         said = (str(error).strip() or repr(error)).splitlines()[0]
         raise SeqparError(f"The {part} of {key}={name} cannot be loaded. {fix}. transformers said: {said}") from None

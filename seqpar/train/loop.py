@@ -19,6 +19,7 @@ from seqpar.models.parallelize import parallel_model_in
 from seqpar.train import files
 from seqpar.train.checkpoints import Position, Saved
 from seqpar.train.config import Config
+from seqpar.train.context.in_a_run import add_evaluation, passages_of
 from seqpar.train.data.cache import VERSION, Tokeniser, released_digests
 from seqpar.train.data.rows import Mix
 from seqpar.train.engines import choose_engine
@@ -51,6 +52,7 @@ class Run:
         self.stop_signal = 0
         self._exit, self._memory_choices = ExitStack(), set[str]()
         self._checked: tuple[int, float] | None = None  # a step, and the loss after it
+        self._held_out_at: tuple[int, dict[str, Any]] = -1, {}  # a step, and its evaluation
         together("reading the config", lambda: config.model_dump(exclude={"output"}), dict)
         self.earlier = from_first("opening the output", self.output.earlier)
         self.finished = self.earlier is not None and self.earlier.finished and self._asks_no_more(self.earlier)
@@ -105,6 +107,8 @@ class Run:
         self.earlier, saved = now, self._checkpoint()
 
         self._check_vocabulary()
+        self.passages = passages_of(config, self.data[1], self.tokenizer)
+        self._check_lengths()
         self.inputs["tokens"] = self.rows.digest
         if self.earlier is None or "cache version" in self.earlier.inputs or not self.earlier.inputs:
             self.inputs["cache version"] = VERSION
@@ -136,6 +140,8 @@ class Run:
     def steps(self) -> Iterator[dict[str, Any]]:
         """Train, giving each step's metrics. At the end, save the model; after a stop, a checkpoint."""
         settings, last = self.config.checkpoint, self.schedule.steps
+        if self.config.eval.before and self.position.step == 0:
+            self._evaluate("before")
         while self.position.step < last:
             step = self.position.step + 1
             with peers_alive(f"step {step}"):
@@ -149,6 +155,8 @@ class Run:
                 return
         with peers_alive("checking the model"):
             self._sound_loss()
+        if self.config.eval.before or self.passages is not None:
+            self._evaluate(f"after step {last}")
         on_first("writing the output", lambda: self.output.remember(complete=True, sequences=self.position.sequences))
         with peers_alive("saving the model"):
             export(self.output.final, self.engine, self.weights, self.tokenizer)
@@ -232,6 +240,19 @@ class Run:
                 "model.tokenizer to the model's own."
             )
 
+    def _check_lengths(self) -> None:
+        limit, longest = parallel_model_in(self.model).anatomy.position_limit, max(self.config.eval.lengths, default=0)
+        if limit is not None and longest > limit:
+            raise SeqparError(f"eval.lengths has {longest}, but the model has learned {limit} positions. Use no more.")
+
+    def _evaluate(self, name: str) -> None:
+        with peers_alive("the evaluation"), evaluating(self.model):
+            step, found = self._held_out_at
+            if self.held_out is not None and step != self.position.step:
+                found = self.held_out.evaluate(self.engine, self.evaluated)
+                self.say(f"held-out loss {found['eval_loss']:.4f} {name}")
+            add_evaluation(name, found, self.passages, self.engine, self.output, self.say)
+
     def _check_inputs(self, saved: Saved | None) -> None:
         if saved is not None:
             changed = changes(config_of(saved.config, saved.folder), self.config)
@@ -273,7 +294,8 @@ class Run:
         }
         if self.held_out is not None and (step == last or step % (self.config.eval.every or last) == 0):
             with evaluating(self.model):
-                metrics |= self.held_out.evaluate(self.engine, self.evaluated)
+                self._held_out_at = step, self.held_out.evaluate(self.engine, self.evaluated)
+            metrics |= self._held_out_at[1]
         return metrics
 
     def _record(self, metrics: dict[str, Any]) -> int:

@@ -39,9 +39,14 @@ class Output:
         self.record: dict[str, Any] = {}
         self._lock: FileLock | None = None
 
+    @staticmethod
+    def recorded_settings(folder: Path) -> dict[str, Any] | None:
+        """Return the settings of the run in `folder`, or None if it holds no run."""
+        return _read_record(folder).get("config")
+
     def earlier(self) -> EarlierRun | None:
         """A folder that holds another program's results, or those of a run that this one cannot go on, is refused."""
-        self.record = self._read_record()
+        self.record = _read_record(self.folder)
         finished, saved, last_step = self.final.exists(), self.checkpoints.latest(), self._last_step()
         if not finished and not self.checkpoints.complete() and not last_step:
             return None
@@ -99,9 +104,9 @@ class Output:
             if self.final.exists():
                 kept = self.final.rename(files.free_name(self.folder / f"final-step-{self._last_step()}"))
                 notes.append(f"The model that the run had ended with is now in {kept}")
-            self.record = {key: self.record[key] for key in ("written", "trackers") if step and key in self.record} | {
-                "written": self.record.get("written") or self._written_by_release(saved)
-            }
+            self.record = {
+                key: self.record[key] for key in ("written", "trackers", "evaluations") if step and key in self.record
+            } | {"written": self.record.get("written") or self._written_by_release(saved)}
             self.record.setdefault("trackers", {"wandb": uuid.uuid4().hex[:12]})
             self.remember(config=self.config.model_dump(mode="json"), inputs=inputs)
             if not self._holds_this_config():  # the file may be the very one that the user wrote and passed
@@ -133,20 +138,6 @@ class Output:
         with files.writing(self.folder), self.metrics.open("a") as file:
             file.write(json.dumps(metrics) + "\n")
 
-    def _read_record(self) -> dict[str, Any]:
-        path = self.folder / _RECORD
-        if not path.exists():
-            return {}
-        try:
-            record = json.loads(path.read_bytes())
-            if record["seqpar"] > _RECORD_FORMAT:
-                raise SeqparError(f"{path} has format {record['seqpar']}, which is newer than this seqpar. Upgrade it.")
-        except (OSError, ValueError, KeyError, TypeError):
-            raise SeqparError(
-                f"{path} is damaged, or is not seqpar's record of a run. Move it away, or pass output=ANOTHER_FOLDER."
-            ) from None
-        return record
-
     def _last_step(self) -> int:
         if not self.metrics.is_file():
             return 0
@@ -173,6 +164,21 @@ class Output:
             return load_config(str(self.folder / "config.yaml")) == self.config
         except SeqparError:
             return False
+
+
+def _read_record(folder: Path) -> dict[str, Any]:
+    path = folder / _RECORD
+    if not path.exists():
+        return {}
+    try:
+        record = json.loads(path.read_bytes())
+        if record["seqpar"] > _RECORD_FORMAT:
+            raise SeqparError(f"{path} has format {record['seqpar']}, which is newer than this seqpar. Upgrade it.")
+    except (OSError, ValueError, KeyError, TypeError):
+        raise SeqparError(
+            f"{path} is damaged, or is not seqpar's record of a run. Move it away, or pass output=ANOTHER_FOLDER."
+        ) from None
+    return record
 
 
 def config_of(settings: dict[str, Any], folder: Path) -> Config:

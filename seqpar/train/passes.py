@@ -41,10 +41,7 @@ class Objective:
 
     def evaluate(self, engine: Engine, chosen: Sequence[int]) -> dict[str, Any]:
         """The mean loss per target, and the same by how many tokens of its own document a target could see."""
-        rows, mesh, ends = self.rows, engine.mesh, [_FIRST_SPAN]
-        while ends[-1] < rows.seq_len - 1:
-            ends.append(2 * ends[-1])
-        ends[-1] = rows.seq_len - 1
+        rows, mesh, ends = self.rows, engine.mesh, span_ends(self.rows.seq_len)
         totals = torch.zeros(2, len(ends), dtype=torch.float64)
         for _, mine in passes(rows, chosen, engine):
             batch = rows.batch(mine or [0])
@@ -58,6 +55,14 @@ class Objective:
         names = (f"{start + 1}-{end}" for start, end in zip([0, *ends], ends, strict=False))
         by_position = {name: total / n for name, total, n in zip(names, sums, counts, strict=True) if n}
         return {"eval_loss": sum(sums) / sum(counts), "eval_loss_by_position": by_position}
+
+
+def span_ends(length: int) -> list[int]:
+    """Return the most tokens of context in each span of a loss by position. The spans double."""
+    ends = [_FIRST_SPAN]
+    while ends[-1] < length - 1:
+        ends.append(2 * ends[-1])
+    return [*ends[:-1], length - 1]
 
 
 def train_step(engine: Engine, objective: Objective, chosen: Sequence[int], step: int, lr: float) -> dict[str, float]:

@@ -19,6 +19,7 @@ from seqpar.integrations.groups import GroupAccelerator
 from seqpar.integrations.trainer import Trainer
 from seqpar.memory.losses import IGNORED
 from seqpar.models.parallelize import parallel_model_in, parallelize
+from seqpar.trl.batches import prepare_by_prompt
 from seqpar.trl.heads import divergence_on_shards, narrow_tiles, split_fused_head
 from seqpar.trl.rollouts import Rollouts, count_by_groups
 
@@ -59,6 +60,7 @@ class SequenceParallelMixin(Trainer):
         if private.generates(self):
             if isinstance(self.args, trl.GRPOConfig | trl.RLOOConfig):
                 count_by_groups(self.args, self.mesh)
+                self._around(private.PREPARE_INPUTS, partial(prepare_by_prompt, self))
             rollouts = Rollouts(self, self._seeing)
             self._around(private.GENERATE, rollouts.generate)
             self._around(private.REWARDS, rollouts.rewards)

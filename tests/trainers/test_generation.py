@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from contextlib import contextmanager
 
 import datasets
 import pytest
@@ -13,6 +14,12 @@ from tokenizers import decoders
 from trl.chat_template_utils import qwen3_chat_template
 
 import seqpar
+from seqpar.models.parallelize import parallel_model_in
+from seqpar.models.transformers.generation.cache import Recorder
+from seqpar.trl.long_prompts import generate_together
+from tests.integrations.families import build, twins
+from tests.integrations.test_prefixes import group
+from tests.models.test_generate import prompts
 from tests.trainers.jobs import SIZES, alone, assert_same, outcome
 from tests.trainers.runs import ONLINE, compare, completions_of, make, run, vowels
 from tests.trainers.vllm_server import as_if_colocated, as_if_installed, serving
@@ -185,3 +192,53 @@ def test_environments_are_played_and_rewarded_on_the_rank_that_has_their_row(job
     expected = alone(_played, tmp_path, tmp_path / "out", None)
     assert (expected["logs"]["0 tools/call_frequency"], expected["logs"]["0 reward"]) == (3 / 4, (1 + 4 + 9) / 4)
     assert_same(job(2, _played, tmp_path, tmp_path / "out", 2), expected)
+
+
+def _long_prompts(name, models, output, sp, **options):
+    """The split run counts its prefills, and notes the distinct prompts of each training pass."""
+    prefills, passes = [], []
+
+    @contextmanager
+    def watch(trainer):
+        def noted(model, inputs, *args, loss=trainer.compute_loss, **kwargs):
+            result = loss(model, inputs, *args, **kwargs)
+            passes.append((len(inputs["prompt_ids"].unique(dim=0)), seqpar.explain(model, quiet=True).prefixes[:6]))
+            return result
+
+        trainer.compute_loss, start = noted, Recorder.__init__
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("seqpar.trl.long_prompts.LONG_PROMPT", 3)
+            patch.setattr(
+                Recorder, "__init__", lambda *given: prefills.append(given[1].prompts.tolist()) or start(*given)
+            )
+            yield
+
+    return run(name, models, output, sp, watch=watch, **options) | {"prefills": prefills, "passes": passes}
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(("name", "ranks"), [("GRPO", 3), ("RLOO", 2)])
+def test_long_prompts_are_prefilled_once_and_their_rows_stay_in_one_pass(job, models, tmp_path, name, ranks):
+    options = {"gradient_accumulation_steps": 2, "evaluate": False, "beta": 0.0, "given": {"reward_funcs": vowels}}
+    results = job(ranks, _long_prompts, name, models, tmp_path / "split", ranks, **options)
+    expected = alone(run, name, models, tmp_path / "stock", replay=completions_of(results), **options)
+    assert_same(results, expected, but=["entropy", "clip_ratio"])  # TRL logs the mean of each pass's mean
+    for result in results:
+        assert result["prefills"] == [[0] * 4 + [1] * 4] * 2
+        assert result["passes"] == [(1, "shared")] * 4
+
+
+def _together(mesh):
+    """The ranks have two rows, one and none, of other lengths."""
+    (model, stock), rows = twins(build("llama").eval(), mesh), group(9, (6, 1, 3))
+    own, parallel = prompts([rows[:2], rows[2:], rows[:1]][mesh.sp_rank]), parallel_model_in(model)
+    options = {"generation_config": transformers.GenerationConfig(max_new_tokens=4, min_new_tokens=4, pad_token_id=0)}
+    with pytest.MonkeyPatch.context() as patch, parallel.as_stock():
+        patch.setattr("seqpar.trl.long_prompts.LONG_PROMPT", 15)
+        got = generate_together(parallel, [2, 1, 0], model.generate, **own, **options)
+    assert torch.equal(got, stock.generate(**own, **options))
+    return parallel.ran_whole
+
+
+def test_each_rank_gets_its_own_rows_back_from_a_generation_of_the_whole_group(pool):
+    assert pool.run(3, _together) == [None] * 3

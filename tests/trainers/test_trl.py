@@ -94,12 +94,12 @@ def _shares(name, models, output):
 
     def note(place, _, args, kwargs):
         if not kwargs.get("use_cache"):
-            lengths.append((place, (args[0] if args else kwargs["input_ids"]).shape[1]))
+            lengths.append((place, (args[0] if args else kwargs["input_ids"]).numel()))
 
     @as_a_librarys
     def share(place, _, args):
         if lengths and lengths[-1][0] == place and type(args[0]) is torch.Tensor and not args[0].is_meta:
-            shares.setdefault(place, []).append(args[0].shape[1] / lengths.pop()[1])
+            shares.setdefault(place, []).append(args[0].shape[:2].numel() / lengths.pop()[1])
 
     for place, model in enumerate(x for x in (trainer.model, *others) if isinstance(x, torch.nn.Module)):
         model.model.register_forward_pre_hook(lambda *args, place=place: note(place, *args), with_kwargs=True)
@@ -227,7 +227,7 @@ def _fused(mesh, path, length):
     return widest.rows
 
 
-@pytest.mark.parametrize(("length", "tokens"), [(14, [10, 10, 8]), (2, [2, 2, 0])])
+@pytest.mark.parametrize(("length", "tokens"), [(14, [6, 6, 5]), (2, [1, 1, 1])])
 def test_trls_head_gives_every_output_and_gradient_from_a_ranks_tokens(pool, models, length, tokens):
     assert pool.run(3, _fused, models / "policy", length) == tokens
 

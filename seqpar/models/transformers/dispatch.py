@@ -226,7 +226,7 @@ class Dispatcher(Runner):
         is_split, in_row = type(x) is SplitTensor, placed is not None and placed.sequence == PACKED
         if placed is None:
             return x.whole() if is_split else x  # type: ignore[attr-defined]
-        if is_split and (is_packed(x) or not in_row):
+        if is_split and (not in_row or is_packed(x)):
             return self.local(x, placed)
 
         def cut() -> Tensor:

@@ -43,7 +43,7 @@ class SplitCache(Cache):
     @property
     def nbytes(self) -> int:
         """The memory that this rank holds."""
-        return sum(each.nbytes for each in (*self.keys, *self.states))
+        return sum(each.nbytes for each in self.keys) + sum(x.nbytes for x in self.states)
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         self.get_seq_length()
@@ -59,7 +59,7 @@ class SplitCache(Cache):
 
     get_query_offset = get_seq_length
 
-    def get_mask_sizes(self, query: int | Tensor, *_: Any, **__: Any) -> tuple[int, int]:
+    def get_mask_sizes(self, *_: Any, **__: Any) -> tuple[int, int]:
         return self.get_seq_length() + 1, 0
 
     def has_previous_state(self, *_: Any, **__: Any) -> bool:

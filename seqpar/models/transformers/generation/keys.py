@@ -86,7 +86,7 @@ class Keys:
         out = grouped.new_zeros((*grouped.shape[:3], v.shape[3]), dtype=wide(q.dtype))
         lse = out.new_full(out.shape[:3], -torch.inf)
         if self.new:
-            out, lse = _attention(grouped, *self.new, None, options)
+            out, lse = _attention(grouped, self.new[0], self.new[1], None, options)
         for block in self.blocks:
             hidden = None
             if block.first_range[0] < earliest:
