@@ -20,7 +20,8 @@ import trl
 from trial_post_training import write_model
 
 import seqpar.trl
-from seqpar.tools.plan.tracing import Ledger
+from seqpar.tools.plan.fake_job import Ledger
+from seqpar.train.ranks import from_first
 
 PROMPT, ANSWER, LONG = 8192, 256, 16384
 SIZES = {"tokens": 2 * LONG, "vocabulary": 8192, "hidden": 256, "layers": 4}
@@ -52,8 +53,13 @@ def compare(what, steps, rounds=2):
     say(f"{what}: {statistics.median(ours):.3f} s against {statistics.median(other):.3f} s, {ratio:.3f}x as fast")
 
 
+class RealLedger(Ledger):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return self._note(func(*args, **kwargs or {}))
+
+
 def peak_of(step):
-    with Ledger() as ledger:
+    with RealLedger() as ledger:
         step()
     return ledger.peak
 
@@ -129,8 +135,8 @@ if __name__ == "__main__":
     datasets.disable_progress_bars()
     seqpar.init()
     torch.manual_seed(0)
-    with tempfile.TemporaryDirectory() as place:
-        write_model(place, **SIZES)
+    with tempfile.TemporaryDirectory() as own:
+        place = from_first("writing the model", lambda: write_model(own, **SIZES) or own)
         trials = {
             "grpo": partial(trainers, "grpo"),
             "dpo": partial(trainers, "dpo"),

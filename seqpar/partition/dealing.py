@@ -1,24 +1,25 @@
 """Dealing documents out so that all ranks have as many tokens and as much attention, and few documents are cut."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
-from seqpar.partition.runs import Runs, count, portion, union, without
+from seqpar.partition.runs import Runs, common, count, meeting, portion, union, without
 from seqpar.partition.spans import spans, split_evenly
 from seqpar.partition.visibility import Visibility
 
 # Consecutive shards stay while the slowest has at most so many times the mean work.
 _EVEN_ENOUGH = 1.04
-# A deal is worth it while the keys that ranks have to fetch are at most this share of the tokens.
-_MOST_FETCHED = 1 / 2
+# A deal is worth it while the keys that ranks have to fetch are at most so many times the tokens.
+_MOST_FETCHED = 1.5
 # To keep documents whole, a rank's tokens and its work may be off by this share.
 _SLACK = 0.01
-# So many of the documents that are left are tried in the place of two cut ones.
-_TRIED = 128
+# Mending 1% of a rank's work in each layer sends as much as fetching keys for this share of its tokens.
+_MENDING = 0.3
+# So many of the last documents of a hand may give way to a cut that fits better, in one of so many others.
+_GIVE_WAY, _TRIED = 3, 32
 
 Work = Callable[[range], int]
 
@@ -52,38 +53,55 @@ def _hands(documents: Sequence[range], work: Work, members: int) -> list[Runs]:
         hand = _hand(left, total * member // members - taken, _SLACK * total / members, work)
         hands.append(hand)
         taken += count(hand), sum(map(work, hand))
-        rests = ((x, without((x.tokens,), hand)) for x in left)
-        left = [x if run == x.tokens else _Piece(run, work(run)) for x, rest in rests for run in rest]
+        cut = [x for x in left if common(hand, (x.tokens,)) not in ((), (x.tokens,))]
+        left = [x for x in left if next(meeting(hand, x.tokens), None) is None]
+        left += [_Piece(run, work(run)) for x in cut for run in without((x.tokens,), hand)]
     return [*hands, union(x.tokens for x in left)]
 
 
 def _hand(left: Sequence[_Piece], wanted: np.ndarray, slack: np.ndarray, work: Work) -> Runs:
-    """Take `wanted` tokens and work from both ends of `left`, in which the dearest tokens come first."""
-    edges, sums = ([0, *accumulate(each)] for each in zip(*((len(x.tokens), x.work) for x in left), strict=True))
-    tokens = int(wanted[0])
+    """Take `wanted` tokens and work. The dearest of `left` come first, and each is taken if cheap ones can fill up."""
+    edges, sums = np.array([(0, 0), *((len(x.tokens), x.work) for x in left[::-1])], float).T.cumsum(1)
+    (tokens, budget), (spare_tokens, spare_work) = wanted.tolist(), slack.tolist()
 
-    def ends(dear: int) -> tuple[int, int, list[range]]:
-        """Return the pieces `first` to `stop` that are not taken whole, and what is cut off the outer two."""
-        cheap = edges[-1] - (tokens - dear)
-        first, stop = bisect_right(edges, dear) - 1, bisect_left(edges, cheap)
-        tail, head = left[first].tokens[edges[first + 1] - dear :], left[stop - 1].tokens[: edges[stop] - cheap]
-        return first, stop, [tail, head]
+    def fits(run: range, cost: int) -> bool:
+        filling = np.interp(tokens - len(run), edges, sums)
+        return len(run) <= tokens + spare_tokens and cost + filling <= budget + spare_work
 
-    def cost(dear: int) -> int:
-        first, stop, cut = ends(dear)
-        return sums[first] + sums[-1] - sums[stop] + sum(map(work, cut))
+    hand, passed_over = [], []
+    for number, (run, cost) in enumerate(left):
+        if not number and not fits(run, cost):  # it is too long for any rank
+            run = run[bisect_left(range(len(run)), True, key=lambda n, run=run: fits(run[n:], work(run[n:]))) :]
+            passed_over.append(range(left[0].tokens.start, run.start))
+            cost = work(run)
+        if tokens > 0 and fits(run, cost):
+            hand.append(run)
+            tokens, budget = tokens - len(run), budget - cost
+        else:
+            passed_over.append(run)
+    while tokens > max(map(len, passed_over), default=tokens):
+        hand.append(passed_over.pop())
+        tokens, budget = tokens - len(hand[-1]), budget - work(hand[-1])
+    options = []
+    for kept in range(len(hand), max(len(hand) - _GIVE_WAY, 1) - 1, -1) or [0]:
+        back = hand[kept:]
+        missing, room = tokens + count(back), budget + sum(map(work, back))
+        cuts = [(range(0), 0)] * (missing <= spare_tokens)
+        others = passed_over[:: -(-len(passed_over) // _TRIED) or 1]
+        long_enough = [run for run in (*others, *back) if len(run) >= missing > 0]
+        cuts += [_cut(run, at, missing) for run in long_enough for at in (0, len(run) - missing)]
+        cuts += [_cut(run, _fitting(run, missing, room, work), missing) for run in long_enough[:2]]
+        for run, fetched in cuts:
+            error = max(abs(work(run) - room) - spare_work / 2, 0) / spare_work
+            options.append((fetched + _MENDING * error * spare_tokens / _SLACK, [*hand[:kept], run]))
+    return union(min(options, key=lambda option: option[0])[1])
 
-    first, stop, cut = ends(bisect_left(range(tokens), wanted[1], key=cost))
-    whole = [*left[:first], *left[stop:]]
-    missing = wanted - (count(x.tokens for x in whole), sum(x.work for x in whole))
-    return union([*(x.tokens for x in whole), *_whole_instead(left[first:stop], missing, slack, cut)])
+
+def _fitting(run: range, tokens: int, budget: int, work: Work) -> int:
+    """Return where in `run` so many tokens are as much work as the budget, or nearest to it."""
+    return bisect_left(range(len(run) - tokens), budget, key=lambda at: work(run[at : at + tokens]))
 
 
-def _whole_instead(others: Sequence[_Piece], missing: np.ndarray, slack: np.ndarray, cut: list[range]) -> list[range]:
-    """Return up to two of `others` that have about the `missing` tokens and work, or else `cut`."""
-    tried = [_Piece(range(0), 0)] * 2 + list(others[:: -(-len(others) // _TRIED)])
-    sizes = np.array([(len(x.tokens), x.work) for x in tried])
-    errors = (abs(sizes[:, None] + sizes - missing) / slack).max(2)
-    np.fill_diagonal(errors, np.inf)
-    a, b = np.unravel_index(errors.argmin(), errors.shape)
-    return [tried[a].tokens, tried[b].tokens] if errors[a, b] <= 1 else cut
+def _cut(run: range, at: int, tokens: int) -> tuple[range, int]:
+    """Return a stretch of `run`, and the number of keys that have to be fetched across its two ends."""
+    return run[at : at + tokens], at + (at + tokens) * (at + tokens < len(run))

@@ -19,7 +19,7 @@ from tests.strategies import log_normal
 LENGTH, RANKS, WIDTHS = 1 << 17, 8, routes.Widths(32, 8, 512)
 
 
-def costs(median, seed):
+def costs(median, seed, overlap):
     """The route that "auto" takes on consecutive shards and on dealt ones, the documents cut, and Ulysses."""
     lengths = (tuple(log_normal(LENGTH, median, 1.0, seed)),)
     visibility = Mask(LENGTH, LENGTH, True, None, lengths, lengths).visibility(1)
@@ -27,15 +27,16 @@ def costs(median, seed):
     hands = dealt(documents, [visibility], RANKS, 1) or consecutive
     assert (union(sum(hands, ())), sum(map(count, hands))) == ((range(LENGTH),), LENGTH)
     assert max(map(count, hands)) <= 1.025 * LENGTH / RANKS
-    found = [routes.routes(visibility, Holdings(x, x), WIDTHS, 1, overlap=False) for x in (consecutive, hands)]
+    found = [routes.routes(visibility, Holdings(x, x), WIDTHS, 1, overlap=overlap) for x in (consecutive, hands)]
     before, after = (routes.choose(each, WIDTHS, 1, lean=False, dense=False)[0] for each in found)
     cut = sum(len(list(meeting(documents, run))) for hand in hands for run in hand) - len(documents)
     return before, after, cut, found[0]["ulysses"]
 
 
+@pytest.mark.parametrize("overlap", [True, False])
 @pytest.mark.parametrize("median", [512, 2048])
-def test_at_128k_on_8_ranks_the_bytes_are_under_half_and_the_work_is_even(median):
-    before, after, cut, ulysses = zip(*(costs(median, seed) for seed in range(20)), strict=True)
+def test_at_128k_on_8_ranks_the_bytes_are_under_half_and_the_work_is_even(median, overlap):
+    before, after, cut, ulysses = zip(*(costs(median, seed, overlap) for seed in range(20)), strict=True)
     shares = [fmean(sum(x.sent) / sum(y.sent) for x, y in zip(each, ulysses, strict=True)) for each in (before, after)]
     print(f"of Ulysses' bytes {shares}, balance {max(x.balance for x in after)}, cuts {fmean(cut)}")
     assert shares[1] <= shares[0] / 2
