@@ -126,7 +126,7 @@ def prefill(folder):
     ids = torch.randint(100, 1000, (1, LONG), generator=torch.Generator().manual_seed(0)).to(mesh.device)
     split, options = seqpar.parallelize(copy.deepcopy(stock)), {"input_ids": ids, "max_new_tokens": 1}
     steps = [lambda: seqpar.generate(split, **options), lambda: dist.get_rank() or stock.generate(**options)]
-    compare(f"a prefill of {LONG:,} tokens, on all ranks and on one", steps, 3)
+    compare(f"a prefill of {LONG:,} tokens, on all ranks and on one", steps, 7)
 
 
 if __name__ == "__main__":
