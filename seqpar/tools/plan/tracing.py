@@ -246,7 +246,9 @@ class MemoryTracer:
         rest = Anatomy(self.whole).stack[count:]
         model = copy.deepcopy(self.whole, {id(layer): None for layer in rest}).train()
         del Anatomy(model).stack[count:]
-        return parallelize(model, settings, kernel=FusedKernel(on_cpu=self.cluster.cpu), route=route, mesh=mesh)
+        kernel = FusedKernel(on_cpu=self.cluster.cpu)
+        # Its made-up rows are alike, and a plan must hold for any.
+        return parallelize(model, settings, kernel=kernel, route=route, share_prefixes=False, mesh=mesh)
 
 
 class _Stopped(BaseException):

@@ -12,7 +12,7 @@ from transformers import Cache
 from seqpar.collectives.picks import Picks
 from seqpar.errors import SeqparError
 from seqpar.layout import Layout, runs_by_rank
-from seqpar.models.transformers.generation.keys import Keys, stretches_of
+from seqpar.models.transformers.generation.keys import Keys, Shares, stretches_of
 from seqpar.models.transformers.own_attention import OwnAttention
 from seqpar.models.transformers.packing import Packing
 from seqpar.parallel.options import Options
@@ -90,6 +90,7 @@ class Recorder:
     def __init__(self, cache: SplitCache, real: Tensor | None) -> None:
         self.cache = cache
         self.packing: Packing | None = None
+        self._shares: dict[tuple[Layout, int | None], Shares] = {}
         self._real = None if real is None else real.numpy()[cache.prompts]
 
     def start(self) -> None:
@@ -100,10 +101,12 @@ class Recorder:
         is_plain = options.attn_mask is options.rule is None and not isinstance(options.kernel, OwnAttention)
         if not (is_plain and options.causal):
             raise CannotSplit("its attention has a function, a mask or a bias of its own")
-        length, places = self.cache.length, self._places(len(k))
-        seen = np.broadcast_to(np.arange(length) > length - (options.window or length + 1), places.shape)
-        stretches = stretches_of(places, seen if self._real is None else seen & self._real)
-        self.cache.keys.append(Keys(k, v, runs_by_rank(layout, len(k)), stretches, layout.mesh))
+        if (key := (layout, options.window)) not in self._shares:
+            length, places = self.cache.length, self._places(len(k))
+            seen = np.broadcast_to(np.arange(length) > length - (options.window or length + 1), places.shape)
+            stretches = stretches_of(places, seen if self._real is None else seen & self._real)
+            self._shares[key] = Shares(runs_by_rank(layout, len(k)), stretches, bool(options.window), layout.mesh)
+        self.cache.keys.append(Keys(k, v, self._shares[key], layout.mesh))
 
     def halo(self, x: Tensor, layout: Layout, dim: int, before: int) -> None:
         """Keep the last tokens of each row, [B, before, ...], with zeros before its first."""

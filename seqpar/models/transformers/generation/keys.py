@@ -14,17 +14,33 @@ from seqpar.kernels.partial import finite, wide
 from seqpar.mesh import Mesh
 from seqpar.parallel.options import Options
 from seqpar.partition.runs import Runs
+from seqpar.partition.spans import as_slice, spans, split_evenly
 
 
 class Stretch(NamedTuple):
-    """Tokens of the prefill that the same rows see. A rank keeps every n-th, so that any window has even shares."""
+    """Tokens of the prefill that the same rows see."""
 
     tokens: range
     rows: list[int]
     columns: list[int]  # of its first token, in each of those rows
 
-    def share(self, rank: int, ranks: int) -> range:
-        return self.tokens[(rank - self.tokens.start) % ranks :: ranks]
+    def share(self, rank: int, ranks: int, slides: bool) -> range:
+        """Return a rank's tokens. Under a window, which lets go of the first ones, they are every n-th."""
+        turn = (rank - self.tokens.start) % ranks
+        return (
+            self.tokens[turn::ranks]
+            if slides
+            else self.tokens[as_slice(spans(split_evenly(len(self.tokens), ranks))[turn])]
+        )
+
+
+class Shares:
+    """The way from the keys that the ranks hold in the prefill to each rank's even share of every stretch."""
+
+    def __init__(self, held: Sequence[Runs], stretches: Sequence[Stretch], slides: bool, mesh: Mesh) -> None:
+        shares = [[each.share(rank, mesh.sp_size, slides) for each in stretches] for rank in range(mesh.sp_size)]
+        wanted = [np.concatenate([np.arange(x.start, x.stop, x.step) for x in [range(0), *own]]) for own in shares]
+        self.picks, self.stretches, self.own = Picks(held, wanted, mesh, "cache"), stretches, shares[mesh.sp_rank]
 
 
 def stretches_of(places: np.ndarray, seen: np.ndarray) -> list[Stretch]:
@@ -55,16 +71,13 @@ class _Block(NamedTuple):
 
 
 class Keys:
-    """`k` and `v` are this rank's [B, Nkv, S_local, H] of the prefill, whose tokens the ranks hold as `held` says."""
+    """`k` and `v` are this rank's [B, Nkv, S_local, H] of the prefill."""
 
-    def __init__(self, k: Tensor, v: Tensor, held: Sequence[Runs], stretches: Sequence[Stretch], mesh: Mesh) -> None:
-        rank, ranks = mesh.sp_rank, mesh.sp_size
-        shares = [[each.share(other, ranks) for each in stretches] for other in range(ranks)]
-        wanted = [np.concatenate([np.arange(x.start, x.stop, x.step) for x in [range(0), *own]]) for own in shares]
-        picks, sizes = Picks(held, wanted, mesh, "cache"), list(map(len, shares[rank]))
-        parts = [picks(rearrange(x, "b n s h -> (b s) n h")).split(sizes) if sizes else () for x in (k, v)]
+    def __init__(self, k: Tensor, v: Tensor, shares: Shares, mesh: Mesh) -> None:
+        sizes = list(map(len, shares.own))
+        parts = [shares.picks(rearrange(x, "b n s h -> (b s) n h")).split(sizes) if sizes else () for x in (k, v)]
         self.mesh, self.blocks = mesh, []
-        for stretch, own, *pair in zip(stretches, shares[rank], *parts, strict=True):
+        for stretch, own, *pair in zip(shares.stretches, shares.own, *parts, strict=True):
             if own:
                 firsts = [column + own.start - stretch.tokens.start for column in stretch.columns]
                 on_device = (torch.tensor(x, device=k.device) for x in (stretch.rows, firsts))
