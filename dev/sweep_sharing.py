@@ -1,4 +1,4 @@
-"""Try shared prefixes and `seqpar.generate` on every causal language model of transformers, tiny, against the stock one.
+"""Try shared prefixes and `seqpar.generate` on every causal language model of transformers, tiny.
 
 torchrun --standalone --nproc-per-node 2 dev/sweep_sharing.py [MODEL_TYPE ...]
 

@@ -36,7 +36,7 @@ class Start(NamedTuple):
     kwargs: dict[str, Any]
     is_new: bool  # to some rank
     users: list[str]  # the modules that run code of the user's on some rank
-    least: int  # of the numbers that the ranks' checks gave
+    numbers: tuple[int, ...]  # that the ranks' checks gave
 
 
 class SplitModel:
@@ -148,7 +148,7 @@ class SplitModel:
             if mesh.sp_size > 1:
                 stack.enter_context(shared_streams(mesh.device, reports))
             stack.enter_context(compared())
-            yield Start(mesh, kwargs, any(are_new), users if mesh.sp_size > 1 else [], min(numbers))
+            yield Start(mesh, kwargs, any(are_new), users if mesh.sp_size > 1 else [], numbers)
         self.compared.add(kind)
 
     def warn_of_gathers(self, entries: Mapping[str, Entry], blocks: Mapping[str, Any]) -> None:

@@ -53,9 +53,10 @@ def _verdicts(mesh, name):
 
 @pytest.mark.parametrize("name", ["llama", "parallelized", "bert", "block", "wrapped", "handwritten", "default mesh"])
 @pytest.mark.sample(1)
-def test_sound_models_pass_on_all_four_batches(pool, name):
+def test_sound_models_pass_on_every_batch(pool, name):
+    of_text = ["shared start"] * (name in ("llama", "parallelized", "bert"))
     for passed, rows, _ in pool.run(3, _verdicts, name):
-        assert rows == [(batch, "exact", "") for batch in ("plain", "odd length", "padded", "packed")]
+        assert rows == [(batch, "exact", "") for batch in ("plain", "odd length", "padded", "packed", *of_text)]
         assert passed
 
 

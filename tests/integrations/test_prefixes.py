@@ -1,19 +1,33 @@
 """Rows and packed documents that start alike are computed once, and every row gets what the stock model gives it."""
 
+import json
+import math
 import random
 from dataclasses import replace
+from itertools import islice
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from transformers import LlamaForCausalLM
+from transformers import AutoConfig, LlamaForCausalLM
 
 import seqpar
 from seqpar import SeqparError
 from seqpar.memory.settings import LEAN, Settings
-from tests.integrations.families import NO_DROPOUT, VOCAB, assert_same_gradients, assert_same_step, build, twins
+from seqpar.tools.check.shrink import shrink
+from seqpar.train.config_file import load_config
+from seqpar.train.loop import Run
+from tests.integrations.families import (
+    NO_DROPOUT,
+    VOCAB,
+    assert_same_gradients,
+    assert_same_step,
+    build,
+    from_config,
+    twins,
+)
 from tests.memory.work import llama, work_of
 from tests.models import test_hybrids
 from tests.pool import Ranks
@@ -269,3 +283,41 @@ def _sharded(_):
 
 def test_one_group_may_share_tokens_while_it_shares_weights_with_one_that_does_not(pool):
     assert pool.run(4, _sharded) == [True, True, False, False]
+
+
+def _masks_from_outside(mesh):
+    """Gemma 3 makes its masks before it calls its language model."""
+    config = shrink(AutoConfig.for_model("gemma3"))
+    model, stock = twins(from_config(config, "AutoModelForImageTextToText"), mesh)
+    rows = group()
+    assert_same_step(model, stock, mesh, (batch := batch_of(rows)) | {"token_type_ids": 0 * batch["input_ids"]})
+    assert is_shared(model)
+    packed, edges = batch_of(rows, "packed"), torch.tensor([0, *map(len, rows)]).cumsum(0).int()
+    listed = {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges, "attention_mask": torch.ones_like(packed["input_ids"])}
+    assert_same_step(
+        model,
+        stock,
+        mesh,
+        packed | listed | {"token_type_ids": 0 * packed["input_ids"]},
+        batch | {"token_type_ids": 0 * batch["input_ids"]},
+    )
+    assert is_shared(model)
+
+
+def test_a_model_that_makes_its_masks_around_its_trunk_shares_and_keeps_documents_apart(pool):
+    pool.run(2, _masks_from_outside)
+
+
+def _pairs(_, path, overrides):
+    with Run(load_config(str(path), overrides)) as run:
+        run.load()
+        return [(metrics["loss"], is_shared(run.model)) for metrics in islice(run.steps(), 2)]
+
+
+def test_the_pairs_of_a_run_share_their_prompts(pool, run_file, tmp_path):
+    pairs = [{"prompt": f"Question {n}?", "chosen": "yes"[: n % 3 + 1], "rejected": "never"} for n in range(9)]
+    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    overrides = [f"data={{files: {tmp_path}/pairs.jsonl, seq_len: 40}}", "dpo={}", "train.batch_size=1"]
+    first, second = pool.run(4, _pairs, run_file, overrides)[0]
+    assert first[0] == pytest.approx(math.log(2), rel=1e-5)
+    assert (first[1], second[1]) == (True, True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,21 +27,21 @@ from seqpar.models.model import SplitModel
 from seqpar.models.plan import Entry, Plan, checked_overrides, is_in
 from seqpar.models.tensor.journal import Journal
 from seqpar.models.tensor.runner import NeedsWholeTensors
-from seqpar.models.transformers import batch, prefixes, results
+from seqpar.models.transformers import batch, results
 from seqpar.models.transformers.anatomy import Anatomy
-from seqpar.models.transformers.arranging import Wish
 from seqpar.models.transformers.axes import check_other_axes
 from seqpar.models.transformers.caches import with_pending_cache
 from seqpar.models.transformers.compiled import CompiledLayer
 from seqpar.models.transformers.generation.cache import Recorder
 from seqpar.models.transformers.generation.session import Session
+from seqpar.models.transformers.intent import Intent
 from seqpar.models.transformers.interface import current, name_around, stock_behind
 from seqpar.models.transformers.logits import LogProbs
-from seqpar.models.transformers.marks import Marks, in_one_form, main_input
+from seqpar.models.transformers.marks import Marks, in_one_form
 from seqpar.models.transformers.masks import LayerMask
 from seqpar.models.transformers.named_kernels import kernel_named
 from seqpar.models.transformers.packing import ReadsPadding
-from seqpar.models.transformers.padding import SCORED, Gain, History, Mode, needed_in
+from seqpar.models.transformers.padding import SCORED, History
 from seqpar.models.transformers.passes import Pass
 from seqpar.models.transformers.samples import sample_batch
 from seqpar.models.verify.planner import Planner
@@ -49,7 +49,6 @@ from seqpar.models.verify.sandbox import sandbox
 from seqpar.models.verify.state import State
 from seqpar.models.withheld import with_real_caches
 from seqpar.parallel.options import Options
-from seqpar.partition.runs import count
 
 _KINDS = 64
 
@@ -275,25 +274,15 @@ class ParallelModel(SplitModel):
             return self.unsplit(forward, **kwargs)
         self._refresh()
         kind = model.training, torch.is_grad_enabled(), *(name for name, x in kwargs.items() if x is not None)
-        marks, mesh, wish, padded, why_apart = Marks(asked), resolve(self.mesh.value), Wish(None, None), kind, None
+        marks, mesh = Marks(asked), resolve(self.mesh.value)
+        intent = Intent(self.anatomy, asked, kind, self._padding, mesh)
 
         def check() -> int:
-            nonlocal wish, padded, why_apart
             if kind not in self.compared:  # the weights may have been sharded since `install`
                 check_other_axes(model, mesh)
             batch.check(self.anatomy, asked, marks)
-            if (main := main_input(asked)) is None:
-                return Mode.KEEP
-            is_several = len(main) > 1 or marks.likely is not None
-            why_apart = self._why_apart(asked, marks, kind) if is_several else None
-            deals = marks.likely is not None and mesh.sp_size > 1 and not asked.get("return_shards")
-            gain = Gain(is_several and why_apart is None, deals, len(main) > 1)
-            if (needed := needed_in(self.anatomy, asked, marks, gain.shares)) is None and not (gain.shares or deals):
-                return Mode.KEEP
-            wish = Wish(needed, asked if gain.shares else None)
-            padded = *kind, results.LOSS in asked, SCORED in asked, needed is None, gain
-            stock = stock_behind(attention_name(self.anatomy.config))
-            return 2 * self._padding.mode(padded, self.anatomy, stock, mesh, gain) + gain.shares
+            attention = stock_behind(attention_name(self.anatomy.config))
+            return intent.proposal(marks, self.how, attention, self.share_prefixes)
 
         as_tuple = kwargs.get("return_dict", model.config.return_dict) is False
         with self.started(asked, kind, check) as start, self._refusing():
@@ -302,18 +291,10 @@ class ParallelModel(SplitModel):
                 kwargs["num_items_in_batch"] = n.masked_fill(n == 0, 1) if isinstance(n, Tensor) else n or 1
             sizes = kind, *(x.shape for x in tensors_in(kwargs))
             settings = {"compares_plans": mesh.sp_size > 1 and (start.is_new or bool(start.users))}
-            settings["is_guarded"], padding = bool(start.users), Mode(start.least // 2)
-            if wish.arguments is not None and not (padding and start.least % 2):
-                wish, why_apart = (
-                    Wish(wish.needed, None),
-                    "its attention function or its code differs from the stock one",
-                )
+            intent.settle(start.numbers)
             while True:
-                running = self._pass(
-                    asked, marks, is_trial=padding == Mode.TRY, why_apart=why_apart and f"since {why_apart}", **settings
-                )
-                if padding:
-                    self._let_pack(running, wish, asked, start.users or self.survey.users)
+                running = self._pass(asked, marks, is_guarded=bool(start.users), **settings)
+                intent.apply_to(running, start.users or self.survey.users)
                 running.journal.is_new, running.kept = sizes not in self._bytes, Layouts(self._layouts.value)
                 self._layouts = Unsaved(running.kept)
                 try:
@@ -325,12 +306,8 @@ class ParallelModel(SplitModel):
                 except NeedsWholeTensors as error:
                     self._give_up_shards(running, error)
                 except ReadsPadding:
-                    if running.packing.was_mixed:
-                        self._padding.apart.add(kind)
-                    self._padding.before_a_restart(padded, self.anatomy, mesh)
-                    padding, why_apart = Mode.KEEP, "the model's code read its padding" if wish.arguments else why_apart
-        if running.packing is not None:
-            self._padding.known[padded] = not running.packing.was_read
+                    intent.before_a_restart(running)
+        self._prefixes = intent.after(running)
         if running.plans_differ:
             self.compared.discard(kind)
         self._note(running, sizes)
@@ -340,31 +317,11 @@ class ParallelModel(SplitModel):
             )
         return output.to_tuple() if as_tuple and hasattr(output, "to_tuple") else output
 
-    def _why_apart(self, asked: dict[str, Any], marks: Marks, kind: tuple) -> str | None:
-        if not self.share_prefixes:
-            return "share_prefixes is False"
-        if kind in self._padding.apart:
-            return "the model's code adds other tensors to its hidden states"
-        return prefixes.why_apart(self.anatomy, asked, marks, self.how)
-
-    def _let_pack(self, running: Pass, wish: Wish, asked: dict[str, Any], users: list[str]) -> None:
-        stack, model = self.anatomy.stack_name, self.anatomy.model
-        running.wish, running.asked_size = wish, tuple(cast(Tensor, main_input(asked)).shape[:2])
-        running.users = frozenset(name for name in users if not is_in(name, stack))
-        keeps = asked.get("logits_to_keep")
-        is_plain = model.get_output_embeddings() is not None and not (isinstance(keeps, Tensor) or keeps)  # type: ignore[operator]
-        running.head_takes_a_tree = (is_plain or SCORED in asked) and not running.users
-
     def _note(self, running: Pass, sizes: Hashable) -> None:
         self.memory_choice = running.saver.choice if running.saver else None
         if sizes not in self._bytes and len(self._bytes) >= _KINDS:
             del self._bytes[next(iter(self._bytes))]
         self._noted, self._whole_parts = running.journal.entries, self._bytes.setdefault(sizes, running.whole_parts)
-        self._prefixes = running.why_apart and f"not shared, {running.why_apart}"
-        if (packing := running.packing) is not None and packing.shares and packing.has_run and not running.why_apart:
-            self._prefixes = (
-                f"shared, so {count(packing.row.sources):,} of {len(packing.row.places):,} tokens are computed"
-            )
         self._warn()
         self.warn_of_gathers(self._noted, self.anatomy.layers)
 
@@ -382,6 +339,7 @@ class ParallelModel(SplitModel):
 
     def _pass(self, kwargs: dict[str, Any], marks: Marks, **settings: Any) -> Pass:
         mesh, heads = resolve(self.mesh.value), getattr(self.anatomy.config, "num_attention_heads", None)
+        settings["starts"] = marks.listed
         settings["packed_starts"] = marks.starts if self.anatomy.mixing else None
         # Shards that go to the caller are those of Layout(S); others may be balanced for the heads and documents.
         if not kwargs.get("return_shards"):

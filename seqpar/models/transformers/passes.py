@@ -21,7 +21,7 @@ from seqpar.memory.settings import Auto, Settings
 from seqpar.memory.tiles import autocast_as_now
 from seqpar.mesh import Mesh
 from seqpar.models.apply import run_on_shards
-from seqpar.models.arguments import mapped, tensors_in, with_tensors
+from seqpar.models.arguments import leaves, mapped, tensors_in, with_tensors
 from seqpar.models.blocks import with_styles
 from seqpar.models.layouts import Layouts
 from seqpar.models.placement import Placement
@@ -206,6 +206,8 @@ class Pass(Dispatcher):
         hidden = args[0] if args else kwargs["hidden_states"]
         dim = (self.size and _token_dim(hidden, *self.size)) or hidden.ndim - 2
         layout, stock = self.layout_for(*hidden.shape[dim - 1 : dim + 1]), (args, kwargs)
+        # The model around the trunk may have made the masks.
+        self._made_mask = self._made_mask or bool(leaves(stock, LayerMask))
         if not self._made_mask:  # the model made its own mask, or none
             self._spare = self._spare or self.mask({"batch_size": hidden.shape[dim - 1], "q_length": layout.seq_len})
             self._made_mask, kwargs = False, kwargs | {SPARE_MASK: self._spare}

@@ -123,8 +123,11 @@ def _text_pairs(whole: Any, length: int, mesh: Mesh) -> Iterator[tuple[str, Pair
     if "input_ids" not in accepted and not hasattr(whole, "get_base_model"):
         raise SeqparError(f"check makes up text, and {type(whole).__name__} takes no input_ids.")
     split = split_twin(whole, mesh)
-    for name, layout in _layouts(2, length, mesh).items():
+    layouts = _layouts(2, length, mesh)
+    for name, layout in (layouts | {"shared start": layouts["odd length"]}).items():
         ids, real = ordinary_tokens(whole.config, (2, layout.seq_len)), layout.padding_mask
+        if name == "shared start":
+            ids[1, : length // 2] = ids[0, : length // 2]
         batch: dict[str, Any] = {"input_ids": ids}
         if real is not None:
             batch["attention_mask"] = real.long()
