@@ -23,6 +23,8 @@ INTERNAL = {
     "Mask.reach",
     "Mask.excerpt",
     "Mask.excerpted",
+    "Mask.layers",
+    "Mask.trees",
     "Mask.rectangles",
     "Mask.real_keys",
     "Request.by_place",

@@ -17,7 +17,7 @@ from tests.memory.work import llama, work_of
 from tests.models import test_hybrids
 from tests.pool import Ranks
 
-HYBRIDS = "qwen3_next", "nemotron_h", "lfm2", "qwen3_5_text", "mamba2", "minimax", "kimi_linear", "gemma4_text"
+HYBRIDS = "qwen3_next", "nemotron_h", "lfm2", "qwen3_5_text", "mamba2", "kimi_linear", "gemma4_text"
 WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
 
 
@@ -108,6 +108,9 @@ def _limits(mesh):
     assert_same_generation(model, stock, inputs, is_split=False)
     with pytest.warns(SeqparWarning, match="cannot go on from a state"):
         seqpar.generate(model, **inputs, max_new_tokens=1)
+    # The first has a cache of its own, and the second's forgets tokens that its mask shows.
+    for stock in (test_hybrids.build("minimax"), build("llama", sliding_window=4)):
+        assert_same_generation(*twins(stock.eval(), mesh), inputs, is_split=False)
     model, stock = twins(build("llama").eval(), mesh)
     assert_same_generation(model, stock, inputs, is_split=False, output_hidden_states=True)
     cache, _ = assert_same_generation(model, stock, inputs)

@@ -93,6 +93,10 @@ class Recorder:
         self._shares: dict[tuple[Layout, int | None], Shares] = {}
         self._real = None if real is None else real.numpy()[cache.prompts]
 
+    @property
+    def windows(self) -> set[int | None]:
+        return {window for _, window in self._shares}
+
     def start(self) -> None:
         """A pass may start again."""
         self.cache.keys, self.cache.states = [], []

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from transformers import DynamicCache
 
 from seqpar._runtime.changes import Changes
 from seqpar.errors import SeqparError, SeqparWarning
@@ -76,7 +77,9 @@ class Session:
         parallel, main, mask = self.parallel, main_input(kwargs), kwargs.get("attention_mask")
         if main is None or not (mask is None or (isinstance(mask, Tensor) and mask.shape == main.shape[:2])):
             raise CannotSplit("it goes on from a cache, or has a mask that is not [B, S]")
-        if given is not None and not all(getattr(given, "is_linear", [False])) and given.get_seq_length():
+        if type(given) is not DynamicCache:
+            raise CannotSplit("its cache is of another class than DynamicCache")
+        if _holds_tokens(given):
             raise CannotSplit("it goes on from a cache")
         if "chunked_attention" in (getattr(parallel.anatomy.config, "layer_types", None) or ()):
             raise CannotSplit("its attention is in chunks")
@@ -91,6 +94,8 @@ class Session:
         for name, entry in parallel.split_plan().items():
             if entry.style == "gather" and any(is_in(name, layer) for layer in parallel.anatomy.layers):
                 raise CannotSplit(f"{name} needs all tokens")
+        if not {getattr(layer, "sliding_window", None) for layer in given.layers} <= {None, *recorder.windows}:
+            raise CannotSplit("its cache forgets tokens that its mask does not hide")
         self.cache, logits = recorder.cache, output["logits"]
         output = with_value(output, "logits", logits[torch.from_numpy(prompts).to(logits.device)])
         return with_value(output, missing_cache(output) or CACHES[0], self.cache)
@@ -107,6 +112,12 @@ class Session:
             output["logits"] = output["logits"].contiguous()
             dist.broadcast(output["logits"], group=self.mesh.sp_group, group_src=0)
         return output
+
+
+def _holds_tokens(cache: DynamicCache) -> bool:
+    """A cache of recurrences alone counts none."""
+    is_recurrent = bool(cache.layers) and all(cache.is_linear)
+    return bool(cache.has_previous_state() if is_recurrent else cache.get_seq_length())
 
 
 def _distinct(kwargs: dict[str, Any]) -> tuple[dict[str, Any], np.ndarray]:
