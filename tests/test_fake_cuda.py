@@ -153,3 +153,13 @@ def test_lengths_that_are_cut_to_the_grid_run_on_both_of_torchs_kernels(sizes, o
         KERNELS["cudnn"].shapes.exact = 0
         called = both_passes(seqpar.Layout(20_001, mesh=mesh), 2, (8, 2, 2), sizes, route="ulysses", **options)
     assert [called[name] for name in (CUDNN, f"{CUDNN}_backward", f"{FLASH}_forward", f"{FLASH}_backward")] == [1] * 4
+
+
+@pytest.mark.parametrize(("ring", "route", "window"), [(1, "ulysses", None), (1, "balanced", 4096), (4, "ring", None)])
+def test_a_tree_runs_on_torchs_fused_kernels_and_its_long_prompt_on_cudnn(ring, route, window):
+    with on_hopper(4, ring=ring) as mesh:
+        layout = seqpar.Layout(2**16 + 8000, [2**16, *[1000] * 8], parents=[None, *[0] * 8], mesh=mesh)
+        called = both_passes(layout, 1, (32, 8, 8), [128] * 3, causal=True, window=window, route=route)
+    kernel = CUDNN if window is None else f"{FLASH}_forward"
+    assert called[kernel]
+    assert not called["aten::bmm"]

@@ -31,7 +31,7 @@ def _verdicts(mesh, name):
     if name == "a false promise":
         model = build("llama")
         model.model.layers[1].mlp = nn.Sequential(
-            Apply(lambda x: x.roll(1, 1) if x.shape[1] > 14 else x), model.model.layers[1].mlp
+            Apply(lambda x: x.roll((1, 1), (0, 1)) if x.shape[1] > 14 else x), model.model.layers[1].mlp
         )
         seqpar.parallelize(model, plan={"model.layers.1.mlp.0": "shard"}, mesh=mesh)
     models = {
@@ -54,7 +54,7 @@ def _verdicts(mesh, name):
 @pytest.mark.parametrize("name", ["llama", "parallelized", "bert", "block", "wrapped", "handwritten", "default mesh"])
 @pytest.mark.sample(1)
 def test_sound_models_pass_on_every_batch(pool, name):
-    of_text = ["shared start"] * (name in ("llama", "parallelized", "bert"))
+    of_text = ["same start"] * (name in ("llama", "parallelized", "bert"))
     for passed, rows, _ in pool.run(3, _verdicts, name):
         assert rows == [(batch, "exact", "") for batch in ("plain", "odd length", "padded", "packed", *of_text)]
         assert passed

@@ -126,6 +126,11 @@ def _outputs(mesh):
         for each in (got, expected):
             ((each.logits * weights).mean() + each.aux_loss).backward()
         assert_same_gradients(model, stock, mesh)
+    # Two batches with one tree, in which the last row repeats another one.
+    for order in ([0, 1, 0], [0, 1, 1]):
+        ids = batch["input_ids"][order, 2:22].index_fill(1, torch.tensor([19]), 3)
+        ids[:, -1] += torch.tensor(order)
+        torch.testing.assert_close(model(ids).router_logits, stock(ids).router_logits, rtol=0, atol=1e-5)
     model, stock = twins(build("llama", "AutoModelForSequenceClassification"), mesh)
     assert_same_step(model, stock, mesh, batch | {"labels": torch.tensor([0, 1, 1, 0])})
     assert is_shared(model)

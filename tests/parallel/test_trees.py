@@ -98,9 +98,9 @@ def _flash(mesh, name):
 
 
 @pytest.mark.parametrize("ranks", [2, Ranks(4, ring=2), 1], ids=str)
-@pytest.mark.parametrize("name", ["varlen", "flash2", "flash3", "flash4", "cudnn"])
+@pytest.mark.parametrize("name", ["varlen", "flash2", "flash3", "flash4", "cudnn", "flex"])
 @pytest.mark.sample(2)
-def test_the_flash_family_serves_a_tree(pool, name, ranks):
+def test_the_fast_kernels_serve_a_tree(pool, name, ranks):
     pool.run(ranks, _flash, name)
 
 

@@ -24,10 +24,8 @@ from seqpar.models.tensor.runner import CODE_DIFFERS, Runner
 from seqpar.models.tensor.split import SplitTensor, placement_of, shard_of, split_in
 from seqpar.models.transformers.interface import attend_gathered, attend_on_shards
 from seqpar.models.transformers.logits import RESHAPES, Head, Logits, LogProbs, Scored
-from seqpar.models.transformers.masks import LayerMask
-from seqpar.models.transformers.packed_calls import Call, as_packed_row, can_pack, keeps_rows_apart
+from seqpar.models.transformers.packed_calls import Call
 from seqpar.models.transformers.packing import is_packed
-from seqpar.models.transformers.prefixes import why_not_for
 from seqpar.models.transformers.subjects import (
     OF_THE_BATCH,
     CallIn,
@@ -57,10 +55,8 @@ class Dispatcher(Runner):
     compares_plans: bool = False  # with the other ranks, as long as one of them may have planned otherwise
     keeps_shards: tuple[bool, ...] = (True, True)  # between modules in the trunk, and outside it
     is_dry: bool = False  # it plans, on tensors with no values, and runs no layer
-    is_trial: bool = False  # it packs all tokens, to see whether the model would read the padding
     in_trunk: bool = False
     plans_differ: bool = False
-    why_apart: str | None = None  # why rows that start alike are not computed once, from some module on
     scored: list[Scored] = field(default_factory=list)
     _cuts: dict[tuple, tuple[Tensor, Tensor, int]] = field(default_factory=dict)
 
@@ -89,41 +85,6 @@ class Dispatcher(Runner):
                 at._replace(sequence=PACKED).under(self.packing.batch) if in_row else at.under(layout)
             )
         return self.memo[at, layout]
-
-    def _packed(self, name: str, module: nn.Module, call: Call, call_in: CallIn | None = None) -> Call | None:
-        """Return the same call on the packed row, or None if it needs the batch as it stands."""
-        packing, (given, verdict, layout) = self.packing, call
-        if packing is None or packing.was_read or layout is not packing.batch:
-            return None
-        fits = can_pack(call, packing) and keeps_rows_apart(self.planner, packing, module, call, call_in)
-        if not all(self._votes(name, fits) if self.compares_plans or self.is_trial else [fits]):
-            return self._apart(name, "it needs the rows of the batch")
-        if packing.shares and (reason := why_not_for(module, self.planner.styles[name], call, packing)):
-            return self._apart(name, reason)
-        given = mapped(packing.mask, given, LayerMask)
-        row = as_packed_row(given, verdict, packing)
-        inner = self._verdict(name, module, row, packing.layout, verdict.inputs, call_in)
-        if not (inner.runs_on_shards and not inner.changes_inside and inner.found.outputs == verdict.found.outputs):
-            return self._apart(name, "it needs the rows of the batch")
-        packing.has_run = True
-        return Call(given, inner, packing.layout)
-
-    def _apart(self, name: str, reason: str) -> Any:
-        if self.packing.shares:
-            self.why_apart = f"from {name} on, since {reason}"
-
-    def _unpacked(self, tree: Any) -> Any:
-        """Return `tree` with each packed tensor split as the batch is, for code that needs its rows."""
-        made: dict[int, Tensor] = {}
-
-        def one(x: SplitTensor) -> Tensor:
-            if is_packed(x) and id(x) not in made:
-                placed = x.placement._replace(sequence=0)
-                made[id(x)] = self.split(self.packing.spread(shard_of(x), placed.dim), placed)
-            return made.get(id(x), x)
-
-        self.packing.read()
-        return mapped(one, tree, SplitTensor)
 
     def _verdict(
         self,

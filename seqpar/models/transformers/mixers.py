@@ -160,7 +160,8 @@ class Mixers:
         x = window.input
         if self.tracer is None:
             return window.results(self.halo(x, 1, window.reach, window))
-        self.tracer.trace.draws_when_trusted = True  # an adapter's dropout
+        # An adapter may have dropout.
+        self.tracer.trace.draws_when_trusted |= any(isinstance(each, nn.Dropout) for each in module.modules())
         with no_modes():
             width = window(ShapeOnly(Spec.of(x).resized((len(x), window.reach + 2, x.shape[2])))).shape[2]
         return window.results(self.tracer.exchange("a convolution", [x], 1, (), x, width))

@@ -1,6 +1,7 @@
 """The distinct tokens of a batch that something reads, as one row that is dealt out to the ranks."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NoReturn
 
 import numpy as np
@@ -133,12 +134,7 @@ class Packing:
 
     def spread(self, x: Tensor, dim: int) -> Tensor:
         """Return this rank's shard under the batch's own layout, from a packed row that has all tokens."""
-
-        def build() -> Picks:
-            wanted = [self.row.places[index_of(runs).numpy()] for runs in runs_by_rank(self.batch, self.rows)]
-            return Picks(runs_by_rank(self.layout), wanted, self.mesh, "unpacking")
-
-        picked = memo(self.layout, "spread", build)(x.movedim(dim, 0))
+        picked = self._way_back(x.movedim(dim, 0))
         return self._in_rows(picked.movedim(0, dim), dim).contiguous()
 
     def can_serve(self, mask: LayerMask) -> bool:
@@ -166,6 +162,12 @@ class Packing:
             real = None if real is None or real.all() else real
             self._layouts[layout] = memo(self.layout, ("like", repr(documents)), build) if real is None else build()
         return self._layouts[layout]
+
+    @cached_property
+    def _way_back(self) -> Picks:
+        """The layout cannot keep this: the next batch may have the same tree, with other rows on its paths."""
+        wanted = [self.row.places[index_of(runs).numpy()] for runs in runs_by_rank(self.batch, self.rows)]
+        return Picks(runs_by_rank(self.layout), wanted, self.mesh, "unpacking")
 
     def _documents(self, layout: Layout) -> list[list[int]] | None:
         edges = np.cumsum([0, *map(len, self.row.sources)])

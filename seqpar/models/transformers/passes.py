@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from seqpar._compat.torch import CALL_OVERRIDE, CHILDREN_TABLE, children_table, group_of_one, saved_tensor_hooks
 from seqpar._compat.tracing import module_behind
-from seqpar._compat.transformers import collected_outputs, recordable_outputs
+from seqpar._compat.transformers import recordable_outputs
 from seqpar._runtime.changes import Changes
 from seqpar.errors import SeqparError
-from seqpar.layout import Layout, in_order_of, runs_by_rank
+from seqpar.layout import Layout, in_order_of
 from seqpar.memory.auto import Choice, same_in_all
 from seqpar.memory.losses import TokenLoss, can_hold_the_loss, head_losses
 from seqpar.memory.settings import Auto, Settings
@@ -23,29 +23,26 @@ from seqpar.mesh import Mesh
 from seqpar.models.apply import run_on_shards
 from seqpar.models.arguments import leaves, mapped, tensors_in, with_tensors
 from seqpar.models.blocks import with_styles
-from seqpar.models.layouts import Layouts
 from seqpar.models.placement import Placement
 from seqpar.models.plan import is_in
 from seqpar.models.shapes import ShapeOnly, Spec
 from seqpar.models.tensor.journal import Journal
 from seqpar.models.tensor.recipes import in_checkpoint
-from seqpar.models.tensor.split import SplitTensor, made_whole, placement_of, shard_of, split_in
+from seqpar.models.tensor.split import SplitTensor, made_whole, split_in
 from seqpar.models.transformers import batch, budget, masks
 from seqpar.models.transformers.anatomy import Anatomy
-from seqpar.models.transformers.arranging import Setting, Wish, packings
-from seqpar.models.transformers.dispatch import Dispatcher, needed
-from seqpar.models.transformers.generation.cache import CannotSplit, Recorder
+from seqpar.models.transformers.dispatch import needed
+from seqpar.models.transformers.generation.cache import CannotSplit
 from seqpar.models.transformers.interface import SPARE_MASK, attend_gathered, current
 from seqpar.models.transformers.logits import Head, Logits, computed
 from seqpar.models.transformers.marks import Marks, documents_of, main_input
 from seqpar.models.transformers.masks import LayerMask
 from seqpar.models.transformers.mixers import Mixers
 from seqpar.models.transformers.packed_calls import Call, follows_a_layout
+from seqpar.models.transformers.packed_pass import PackedPass, token_dim
 from seqpar.models.transformers.packing import is_packed
-from seqpar.models.transformers.prefixes import TOO_FEW
 from seqpar.models.transformers.saving import Saver, records_inside
 from seqpar.models.transformers.sharing import Sharing
-from seqpar.models.transformers.subjects import CallIn
 from seqpar.models.transformers.targets import Chosen
 from seqpar.models.verify.footprint import scaled
 from seqpar.models.verify.trace import Tracer
@@ -56,7 +53,7 @@ _EMPTY_MODULE = vars(nn.Module())
 
 
 @dataclass(eq=False, kw_only=True)
-class Pass(Dispatcher):
+class Pass(PackedPass):
     anatomy: Anatomy
     implementation: str  # of the attention that the model would use alone
     starts: Tensor | None = None  # of the documents in cu_seq_lens
@@ -64,21 +61,12 @@ class Pass(Dispatcher):
     packed_starts: Tensor | None = None  # those that the caller marked, which may not reach the trunk
     saver: Saver | None = None  # with "auto", from the first layer on
     _is_recorded: bool = False
-    wish: Wish | None = None  # until the first layer
-    asked_size: tuple[int, ...] = ()  # the rows and tokens of the call that it was made for
-    users: frozenset[str] = frozenset()  # the modules beside and around the layers that run code of the user's
-    head_takes_a_tree: bool = False  # what follows the trunk can work on shared tokens
-    chosen: Tensor | None = None  # the places whose last hidden states the caller reads, if it has named them
-    recorder: Recorder | None = None  # in the prefill of a generation
     reads_padding: bool = True  # the caller may read the outputs at padded places
     # The bytes of whole tensors that each part with no split tokens made; under "", those of code on split tensors.
     whole_parts: dict[str, int] = field(default_factory=dict)
-    kept: Layouts = field(default_factory=Layouts)
-    _masks: list[LayerMask] = field(default_factory=list)
     _layouts: dict[tuple[int, int], Layout] = field(default_factory=dict)
     _described: dict[Layout, tuple[Layout, Layout]] = field(default_factory=dict)
     _real: Tensor | None = None  # the tokens that are no padding
-    _made_mask: bool = False
     _spare: LayerMask | None = None
     _hooks: object = None  # for saved tensors, at the start
 
@@ -173,20 +161,6 @@ class Pass(Dispatcher):
             output[name] = with_tensors(output[name], [self._recorded(name, x) for x in tensors_in(output[name])])
         return output if self.keeps_shards[1] else made_whole(output)
 
-    def _at_chosen(self, x: Tensor, chosen: Chosen) -> Tensor:
-        """Return this rank's share of those tokens as one row; or, in a prefill, each row's last token."""
-        if is_packed(x):
-            x = chosen.picks(runs_by_rank(self.packing.layout), self.packing.row.places)(shard_of(x)[0])[None]
-        elif self.layout is not None and placement_of(x) == Placement(1).under(self.layout):
-            x = chosen.picks(runs_by_rank(self.layout, len(x)))(shard_of(x).flatten(0, 1))[None]
-        else:
-            x = chosen.shard(self.local(made_whole(x), None), 0)
-        return x if self.recorder is None else chosen.layout.gather(x, 1)[0, : len(chosen.places), None]
-
-    def _keep_rows_apart(self, reason: str) -> None:
-        if self.wish is not None and self.wish.arguments is not None:
-            self.wish, self.why_apart = self.wish._replace(arguments=None), f"since {reason}"
-
     def _recorded(self, name: str, x: Tensor) -> Tensor:
         """transformers collects these inside the layers, which may hold shards."""
         if type(x) is SplitTensor or self.layout is None or self.size is None or self.is_dry:
@@ -194,7 +168,7 @@ class Pass(Dispatcher):
         rows, layout = self.size[0], self.layout
         if x.ndim == 2 and len(x) in (rows * layout.local_len, rows * layout.seq_len):
             shard = Placement(0, rows)
-        elif (dim := _token_dim(x, rows, layout.local_len, layout.seq_len)) is not None:
+        elif (dim := token_dim(x, rows, layout.local_len, layout.seq_len)) is not None:
             shard = Placement(dim)
         else:
             raise SeqparError(
@@ -204,7 +178,7 @@ class Pass(Dispatcher):
 
     def _call_layer(self, place: int, name: str, layer: nn.Module, args: tuple, kwargs: dict) -> Any:
         hidden = args[0] if args else kwargs["hidden_states"]
-        dim = (self.size and _token_dim(hidden, *self.size)) or hidden.ndim - 2
+        dim = (self.size and token_dim(hidden, *self.size)) or hidden.ndim - 2
         layout, stock = self.layout_for(*hidden.shape[dim - 1 : dim + 1]), (args, kwargs)
         # The model around the trunk may have made the masks.
         self._made_mask = self._made_mask or bool(leaves(stock, LayerMask))
@@ -229,14 +203,13 @@ class Pass(Dispatcher):
             batch.refuse_gathered_mixers(name, layer, verdict)
         call = Call((args, kwargs), verdict, layout)
         if self.wish is not None:
-            call = self._first_packed(self.wish, name, layer, call, call_in) or call
+            mixers = self._with_documents(layout)[0] if self.anatomy.mixing else None
+            call = self._first_packed(self.wish, name, layer, call, call_in, mixers) or call
         elif self.packing is not None:
-            is_usual = self._made_mask or not verdict.whole.attends
-            call = (is_usual and self._packed(name, layer, call, call_in)) or call._replace(
-                given=self._unpacked(call.given)
-            )
+            packed = self._packed(name, layer, call, call_in) if self._has_its_masks(verdict) else None
+            call = packed or call._replace(given=self._unpacked(call.given))
         if self.recorder is not None:
-            if not (self._made_mask or not verdict.whole.attends) or (mixes and not follows_a_layout(verdict)):
+            if not self._has_its_masks(verdict) or not follows_a_layout(verdict):
                 raise CannotSplit(f"{name} has an indexer, or a mask of its own")
             self.recorder.packing = None if call.layout is layout else self.packing
         if self.saver is None:
@@ -266,42 +239,6 @@ class Pass(Dispatcher):
                 return sharing.finish(self._follow(name, layer, call_in(None), call._replace(given=given)))
         with self.saver.around(place, layer, verdict, mixes):
             return sharing.finish(self.on_whole(call_in(None), given[0], given[1], None))
-
-    def _first_packed(self, wish: Wish, name: str, layer: nn.Module, call: Call, call_in: CallIn) -> Call | None:
-        """Choose the packing at the first layer, and return that layer's call under it."""
-        self.wish, layout, hidden = None, call.layout, tensors_in(call.given)[0]
-        if wish.arguments is not None:
-            causal = all(mask.options.causal for mask in self._masks)
-            self.why_apart = f"since {TOO_FEW if causal else 'attention is not causal'}"
-        is_usual = (self._made_mask or not call.verdict.whole.attends) and all(self.keeps_shards)
-        if not (is_usual and layout.mesh is self.mesh and self.size == self.asked_size):
-            self.why_apart = self.why_apart and f"since {name} does not get the batch's tokens and masks as usual"
-            return None
-        assert self.size is not None
-        mixers = self._with_documents(layout)[0] if self.anatomy.mixing else None
-        # Tables of positions are made in float32, whose rounding a model in float64 would tell from a shift.
-        may_shift = hidden.dtype != torch.float64 and self.recorder is None
-        setting = Setting(layout, self.size[0], self._masks, mixers, self.is_trial, may_shift)
-        for packing in packings(wish, setting, self.kept):
-            self.packing = packing
-            if (packed := self._packed(name, layer, call, call_in)) is not None:
-                self.why_apart = None if self.packing.shares else self.why_apart
-                return packed
-            self.packing.read()
-        return None
-
-    @contextmanager
-    def _unpacking_records(self) -> Iterator[None]:
-        """What transformers collects from inside a packed layer goes back to the rows of the batch."""
-        records = [(each, len(each)) for each in (collected_outputs() or {}).values() if isinstance(each, list)]
-        yield
-        for each, known in records:
-            each[known:] = mapped(self._in_batch, each[known:], Tensor)
-
-    def _in_batch(self, x: Tensor) -> Tensor:
-        if x.ndim == 2:  # rows and tokens in one dim
-            return self.packing.spread(x[None], 1).flatten(0, 1)
-        return self.packing.spread(x, _token_dim(x, 1, self.packing.layout.local_len) or 1)
 
     def _choice(self, hidden: Tensor, layout: Layout, verdict: Verdict, earlier: Verdict | None) -> Choice:
         """Choose at the first layer, whose `verdict` is of this call. The others' are as old as its `earlier` one."""
@@ -422,11 +359,6 @@ class _StandIn(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._layer, name)
-
-
-def _token_dim(x: Tensor, rows: int, *lengths: int) -> int | None:
-    """The first that follows a dim of the batch's rows."""
-    return next((dim for dim in range(1, x.ndim - 1) if x.shape[dim - 1] == rows and x.shape[dim] in lengths), None)
 
 
 def _result_without_values(verdict: Verdict) -> Any:

@@ -124,9 +124,9 @@ def _text_pairs(whole: Any, length: int, mesh: Mesh) -> Iterator[tuple[str, Pair
         raise SeqparError(f"check makes up text, and {type(whole).__name__} takes no input_ids.")
     split = split_twin(whole, mesh)
     layouts = _layouts(2, length, mesh)
-    for name, layout in (layouts | {"shared start": layouts["odd length"]}).items():
+    for name, layout in (layouts | {"same start": layouts["odd length"]}).items():
         ids, real = ordinary_tokens(whole.config, (2, layout.seq_len)), layout.padding_mask
-        if name == "shared start":
+        if name == "same start":
             ids[1, : length // 2] = ids[0, : length // 2]
         batch: dict[str, Any] = {"input_ids": ids}
         if real is not None:

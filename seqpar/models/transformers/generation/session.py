@@ -85,7 +85,7 @@ class Session:
             raise CannotSplit("its attention is in chunks")
         asked = {name: x for name, x in kwargs.items() if name not in (*CACHES, "logits_to_keep")}
         asked, prompts = _distinct(asked | {"use_cache": False})
-        last = torch.zeros(prompts.max() + 1, main.shape[1], dtype=torch.bool, device="cpu")
+        last = torch.zeros(prompts.max() + 1, main.shape[1], dtype=torch.bool, device=main.device)
         last[:, -1] = True
         recorder = Recorder(SplitCache(main.shape[1], prompts), Marks(asked).real)
         with Changes() as changes:
