@@ -81,6 +81,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _make(folder: Path) -> None:
+    if folder.is_file():
+        raise SeqparError(f"--output={folder} is a file. Name the folder for eval.json and eval.png.")
     with files.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
 

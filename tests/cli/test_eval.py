@@ -97,8 +97,9 @@ def test_what_cannot_be_evaluated_is_refused_with_its_fix(run_file, tiny_model, 
         ([tiny_model, "--text", tmp_path / "rows.jsonl"], "holds records"),
         ([tiny_model, "--text", text, "--lengths", "4k"], "give more of it"),
         ([tiny_model, "--text", text, "--lengths", "20"], "too short"),
+        ([tiny_model, "--output", text], "is a file"),
     ):
-        assert main(["eval", *map(str, arguments), "--output", str(tmp_path)]) == 1
+        assert main(["eval", "--output", str(tmp_path), *map(str, arguments)]) == 1
         assert words in capfd.readouterr().err
     for override, words in (("eval.before=true", "held-out data"), ("eval.depths=2", "beside eval.lengths")):
         with pytest.raises(SeqparError, match=words):

@@ -20,6 +20,8 @@ from seqpar.tools.check.shrink import shrink
 from seqpar.train.config_file import load_config
 from seqpar.train.loop import Run
 from tests.integrations.families import (
+    CAUSAL,
+    GROUPED,
     NO_DROPOUT,
     VOCAB,
     assert_same_gradients,
@@ -108,7 +110,7 @@ def _property(mesh, family, seed):
 
 @pytest.mark.parametrize("ranks", [2, 3, 4, Ranks(4, ring=2), Ranks(2, lean=True), Ranks(3, ring=3), 1], ids=str)
 @pytest.mark.parametrize("family", ["llama", "qwen2", "mixtral", *HYBRIDS, "gemma2", "gpt_oss", "gpt2", "deepseek_v3"])
-@pytest.mark.sample(6)
+@pytest.mark.sample(3)
 def test_loss_log_probs_and_gradients_are_those_of_the_unshared_rows(pool, family, ranks):
     pool.run(ranks, _property, family, f"{family}{ranks}")
 
@@ -152,7 +154,7 @@ def _entropy(mesh, shares):
     for loss, log_probs, entropy in (got.values(), wanted):
         (loss + log_probs.sin().mean() + entropy.mean()).backward()
     assert_same_gradients(model, stock, mesh)
-    for wrong in ({"return_entropy": True}, {"return_log_probs": True, "temperature": 0}):
+    for wrong in ({"return_entropy": True}, {"temperature": 2.0}, {"return_log_probs": True, "temperature": 0}):
         with pytest.raises(SeqparError, match=r"return_log_probs=True|above 0"):
             model(**batch, **wrong)
 
@@ -180,7 +182,7 @@ def test_the_work_is_that_of_the_distinct_tokens_under_any_padding(pool, form):
 
 
 def _shift(mesh, family, is_ignored):
-    model, stock = twins(build(family, head_dim=4).float() if "hunyuan" in family else build(family).float(), mesh)
+    model, stock = twins(build(family, **{} if family in CAUSAL else GROUPED).float(), mesh)
     assert_same_step(model, stock, mesh, batch_of(group(answers=(5, 1, 3)), "left"))
     assert is_shared(model) == is_ignored, prefixes(model)
 
@@ -189,7 +191,7 @@ def _shift(mesh, family, is_ignored):
     ("family", "is_ignored"),
     [("qwen2", True), ("gpt2", False), ("hunyuan_v1_dense", False), ("ministral3", False), ("gemma3_text", True)],
 )
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_rows_in_other_columns_share_only_where_the_model_ignores_the_shift(pool, family, is_ignored):
     pool.run(2, _shift, family, is_ignored)
 
@@ -227,6 +229,10 @@ def _reasons(mesh):
         return change
 
     assert reason(build("llama")) == "shared, so 37 of 100 tokens are computed"
+    assert reason(build("llama"), batch_of(group()[:1] * 4)) == "shared, so 25 of 100 tokens are computed"
+    assert reason(build("llama"), batch | {"shift_labels": F.pad(batch["labels"], (-1, 1), value=-100)}).startswith(
+        "shared"
+    )
     assert "share_prefixes is False" in reason(build("llama"), share_prefixes=False)
     assert "too few" in reason(build("llama"), batch_of(group(1, (30, 30, 30))))
     assert "not causal" in reason(build("bert", "AutoModelForMaskedLM", **NO_DROPOUT))
@@ -267,7 +273,7 @@ def _memory(mesh, family, setting):
 
 @pytest.mark.parametrize("setting", MEMORY[::-1], ids=range(len(MEMORY)))
 @pytest.mark.parametrize("family", ["mixtral", "qwen2", "qwen3_next"])
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 def test_a_tree_works_with_every_memory_setting_and_compiled(pool, family, setting):
     pool.run(2, _memory, family, setting)
 

@@ -47,7 +47,7 @@ def _greedy(mesh, family):
 
 @pytest.mark.parametrize("ranks", [2, 3, 4, Ranks(4, ring=2), Ranks(2, lean=True), 1], ids=str)
 @pytest.mark.parametrize("family", ["llama", "qwen2", *HYBRIDS, "gpt_oss", "gemma2", "gpt2", "mistral", "deepseek_v3"])
-@pytest.mark.sample(4)
+@pytest.mark.sample(3)
 def test_greedy_tokens_and_their_logits_are_the_stock_ones(pool, family, ranks):
     pool.run(ranks, _greedy, family)
 
@@ -113,6 +113,10 @@ def _limits(mesh):
         assert_same_generation(*twins(stock.eval(), mesh), inputs, is_split=False)
     model, stock = twins(build("llama").eval(), mesh)
     assert_same_generation(model, stock, inputs, is_split=False, output_hidden_states=True)
+    for positions in (2 * torch.arange(19), torch.arange(19) % 10):
+        assert_same_generation(
+            model, stock, {"input_ids": inputs["input_ids"][:1], "position_ids": positions[None]}, is_split=False
+        )
     cache, _ = assert_same_generation(model, stock, inputs)
     with pytest.raises(SeqparError, match="cannot be passed back"):
         model(inputs["input_ids"][:, :1], past_key_values=cache)

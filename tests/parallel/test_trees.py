@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -9,12 +10,13 @@ import torch.nn.functional as F
 
 import seqpar
 from seqpar import Layout, SeqparError
+from seqpar.kernels import blocks
 from seqpar.kernels.launches import launches_for
 from seqpar.models.transformers.recurrent import decayed_attention
 from seqpar.parallel.options import Options
 from seqpar.partition.routes import ROUTES
 from seqpar.partition.visibility import KEYS_WASTED
-from tests.kernels.stand_ins import on_a_gpu
+from tests.kernels.stand_ins import dense_flex, flex_by, on_a_gpu
 from tests.pool import Ranks
 from tests.reference import assert_near, dense_attention, leaves, random_qkv
 
@@ -90,7 +92,7 @@ def test_attention_on_a_tree_is_that_of_each_path_on_every_route(pool, ranks):
 
 
 def _flash(mesh, name):
-    with on_a_gpu():
+    with on_a_gpu(), flex_by(dense_flex), mock.patch.object(blocks, "BLOCK", 4):
         for layout, draw in random_layouts(mesh, 20):
             window = None if name == "cudnn" else draw.choice([None, 1, 4, 17])
             attend = partial(seqpar.attention, kernel=name, route=draw.choice(ROUTES))

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from seqpar.errors import SeqparError, SeqparWarning
+from seqpar.models.origins import users_code_in
 from seqpar.models.plan import BY_THE_PLAN, joined
 from seqpar.models.transformers.anatomy import Anatomy
 from seqpar.models.transformers.marks import Marks, main_input
@@ -76,9 +77,13 @@ def check(anatomy: Anatomy, kwargs: dict[str, Any], marks: Marks) -> None:
         )
     if kwargs.get("return_entropy") and not kwargs.get("return_log_probs"):
         raise SeqparError("return_entropy gives its results beside the log-probabilities. Pass return_log_probs=True.")
+    is_alone = kwargs.get("temperature") is not None and not kwargs.get("return_log_probs")
+    # Code of the user's may have a temperature of its own.
+    if is_alone and not users_code_in(anatomy.model):
+        raise SeqparError("temperature is that of the log-probabilities, not of the loss. Pass return_log_probs=True.")
     heat = kwargs.get("temperature") if kwargs.get("return_log_probs") else None
     if heat is not None and not (isinstance(heat, int | float) and 0 < heat < math.inf):
-        raise SeqparError(f"temperature={heat!r} must be a number above 0. The logits are divided by it.")
+        raise SeqparError(f"temperature={heat!r} must be a Python number above 0. The logits are divided by it.")
     if kwargs.get("shift_labels") is not None and labels is None:
         raise SeqparError("shift_labels is read only beside labels. Pass both.")
     if ids is not None and anatomy.trunk is anatomy.model.base_model:

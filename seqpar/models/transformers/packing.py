@@ -36,11 +36,12 @@ class ReadsPadding(SeqparError):
 def layout_of(row: Arrangement, batch: Layout, windows: Sequence[tuple[bool, int | None]]) -> Layout:
     """Return the layout of a packed row. `windows` has `causal` and `window` for each mask of the model."""
     mesh, lengths = batch.mesh, list(map(len, row.sources))
-    layout = Layout(count(row.sources), lengths if len(lengths) > 1 else None, parents=row.parents, mesh=mesh)
+    documents, parents = (lengths, row.parents) if len(lengths) > 1 else (None, None)
+    layout = Layout(count(row.sources), documents, parents=parents, mesh=mesh)
     trees, size = trees_of(layout), mesh.ulysses_size if mesh.ring_size > 1 else 1
-    documents = (trees[0].branches if trees else tuple(lengths),)
-    masks = [Mask(layout.seq_len, layout.seq_len, *each, documents, documents, trees=trees) for each in windows]
-    runs = dealt(spans(documents[0]), [mask.visibility(1) for mask in masks], mesh.sp_size // size, size)
+    branches = (trees[0].branches if trees else tuple(lengths),)
+    masks = [Mask(layout.seq_len, layout.seq_len, *each, branches, branches, trees=trees) for each in windows]
+    runs = dealt(spans(branches[0]), [mask.visibility(1) for mask in masks], mesh.sp_size // size, size)
     return layout if runs is None else dealt_out(layout, runs)
 
 

@@ -11,7 +11,7 @@ from seqpar._compat.torch import version_of
 from seqpar.kernels import Mask, Request, RingKernel
 from seqpar.layout import gathered
 from seqpar.models.arguments import tensors_in
-from seqpar.models.origins import has_users_forward
+from seqpar.models.origins import has_users_forward, users_code_in
 from seqpar.models.tensor.split import SplitTensor, shard_of
 from seqpar.models.transformers import rotary
 from seqpar.models.transformers.anatomy import Anatomy
@@ -30,6 +30,8 @@ TOO_FEW = "too few tokens are repeated"
 # These say what a token is. The others say where documents start, or concern the loss alone.
 _OF_A_TOKEN = "input_ids", "token_type_ids", "mm_token_type_ids", "position_ids"
 _OTHERS = *OF_THE_BATCH, "attention_mask", "seq_idx", "labels", "shift_labels", "logits_to_keep", SCORED
+# Stock layers get these with all other keywords, and compute nothing from them.
+_HANDED_ON = "seq_idx", "labels", "shift_labels"
 # Values that are summed at once, since a CPU widens them first.
 _BLOCK = 1 << 22
 
@@ -102,7 +104,8 @@ def why_not_for(layer: Any, styles: dict[str, str], call: Call, packing: Packing
         return "it draws random numbers for each token"
     tables = rotary.tables_of(layer, styles, call, packing.rotations) if packing.row.longest else None
     packing.by_depth |= {id(x): x for x in tables or ()}
-    moot = set(map(id, [*(tables or ()), given[1].get("seq_idx")]))
+    unread = tensors_in([given[1].get(name) for name in _HANDED_ON])
+    moot = set(map(id, [*(tables or ()), *(() if unread and users_code_in(layer) else unread)]))
     for x, at in zip(tensors_in(given), verdict.inputs, strict=True):
         if at is None or is_packed(x) or id(x) in moot:
             continue

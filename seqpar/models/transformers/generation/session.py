@@ -81,6 +81,8 @@ class Session:
             raise CannotSplit("its cache is of another class than DynamicCache")
         if _holds_tokens(given):
             raise CannotSplit("it goes on from a cache")
+        if Marks(kwargs).starts is not None:  # with a cache, the stock model reads few such marks
+            raise CannotSplit("its positions jump, or it marks packed documents in another way")
         if "chunked_attention" in (getattr(parallel.anatomy.config, "layer_types", None) or ()):
             raise CannotSplit("its attention is in chunks")
         asked = {name: x for name, x in kwargs.items() if name not in (*CACHES, "logits_to_keep")}
