@@ -79,7 +79,7 @@ def _hand(left: Sequence[_Piece], wanted: np.ndarray, slack: np.ndarray, work: W
             tokens, budget = tokens - len(run), budget - cost
         else:
             passed_over.append(run)
-    while tokens > max(map(len, passed_over), default=tokens):
+    while passed_over and not any(len(run) >= tokens for run in passed_over):
         hand.append(passed_over.pop())
         tokens, budget = tokens - len(hand[-1]), budget - work(hand[-1])
     options = []
@@ -87,8 +87,8 @@ def _hand(left: Sequence[_Piece], wanted: np.ndarray, slack: np.ndarray, work: W
         back = hand[kept:]
         missing, room = tokens + count(back), budget + sum(map(work, back))
         cuts = [(range(0), 0)] * (missing <= spare_tokens)
-        others = passed_over[:: -(-len(passed_over) // _TRIED) or 1]
-        long_enough = [run for run in (*others, *back) if len(run) >= missing > 0]
+        long_enough = [run for run in (*passed_over, *back) if len(run) >= missing > 0]
+        long_enough = long_enough[:: -(-len(long_enough) // _TRIED) or 1]
         cuts += [_cut(run, at, missing) for run in long_enough for at in (0, len(run) - missing)]
         cuts += [_cut(run, _fitting(run, missing, room, work), missing) for run in long_enough[:2]]
         for run, fetched in cuts:

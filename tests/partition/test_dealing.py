@@ -1,5 +1,6 @@
 """Packed documents are dealt out at the model's input, so that attention has little to send."""
 
+import random
 from statistics import fmean
 
 import pytest
@@ -42,6 +43,21 @@ def test_at_128k_on_8_ranks_the_bytes_are_under_half_and_the_work_is_even(median
     assert shares[1] <= shares[0] / 2
     assert max(route.balance for route in after) <= 1.1
     assert max(cut) <= 2 * (RANKS - 1)
+
+
+def test_any_documents_are_dealt_out_once_each_and_evenly():
+    draw, deals = random.Random(0), 0
+    for _ in range(300):
+        lengths = (
+            tuple(draw.choice([1, draw.randint(1, 30), draw.randint(1, 900)]) for _ in range(draw.randint(9, 90))),
+        )
+        length, members, size = sum(lengths[0]), draw.randint(2, 9), draw.choice([1, 1, 2])
+        mask = Mask(length, length, draw.random() < 0.8, draw.choice([None, 50]), lengths, lengths)
+        if hands := dealt(spans(lengths[0]), [mask.visibility(1)], members, size):
+            assert (union(sum(hands, ())), sum(map(count, hands))) == ((range(length),), length)
+            assert 0 < min(map(count, hands)) <= max(map(count, hands)) <= 1.025 * length / len(hands) + 2
+            deals += 1
+    assert deals > 100
 
 
 def _model(mesh, family, route):

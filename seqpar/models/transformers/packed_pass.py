@@ -20,7 +20,7 @@ from seqpar.models.transformers.generation.cache import Recorder
 from seqpar.models.transformers.masks import LayerMask
 from seqpar.models.transformers.packed_calls import Call, as_packed_row, can_pack, keeps_rows_apart
 from seqpar.models.transformers.packing import is_packed
-from seqpar.models.transformers.prefixes import TOO_FEW, why_not_for
+from seqpar.models.transformers.prefixes import why_no_tree, why_not_for
 from seqpar.models.transformers.subjects import CallIn
 from seqpar.models.transformers.targets import Chosen
 from seqpar.models.verify.verdicts import Verdict
@@ -50,8 +50,7 @@ class PackedPass(Dispatcher):
         """Choose the packing at the first layer, and return that layer's call under it."""
         self.wish, layout, hidden = None, call.layout, tensors_in(call.given)[0]
         if wish.arguments is not None:
-            causal = all(mask.options.causal for mask in self._masks)
-            self.why_apart = f"since {TOO_FEW if causal else 'attention is not causal'}"
+            self.why_apart = f"since {why_no_tree(self._masks)}"
         is_usual = self._has_its_masks(call.verdict) and all(self.keeps_shards)
         if not (is_usual and layout.mesh is self.mesh and self.size == self.asked_size):
             self.why_apart = self.why_apart and f"since {name} does not get the batch's tokens and masks as usual"

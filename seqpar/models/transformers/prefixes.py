@@ -1,6 +1,6 @@
 """Which rows and documents of a call start alike, and whether those tokens may be computed once."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,9 @@ from seqpar.models.origins import has_users_forward, users_code_in
 from seqpar.models.tensor.split import SplitTensor, shard_of
 from seqpar.models.transformers import rotary
 from seqpar.models.transformers.anatomy import Anatomy
+from seqpar.models.transformers.blind import blind_queries
 from seqpar.models.transformers.marks import Marks
+from seqpar.models.transformers.masks import LayerMask
 from seqpar.models.transformers.packed_calls import Call
 from seqpar.models.transformers.packing import Packing, is_packed
 from seqpar.models.transformers.padding import SCORED, Kept, has_dropout
@@ -26,7 +28,7 @@ from seqpar.partition.runs import count
 
 # With less to save, a tree's attention would cost more than it gains.
 _LEAST_SHARE = 1 / 16
-TOO_FEW = "too few tokens are repeated"
+_TOO_FEW = "too few tokens are repeated"
 # These say what a token is. The others say where documents start, or concern the loss alone.
 _OF_A_TOKEN = "input_ids", "token_type_ids", "mm_token_type_ids", "position_ids"
 _OTHERS = *OF_THE_BATCH, "attention_mask", "seq_idx", "labels", "shift_labels", "logits_to_keep", SCORED
@@ -41,7 +43,7 @@ def why_apart(anatomy: Anatomy, kwargs: dict[str, Any], marks: Marks, how: Optio
     if (ids := kwargs.get("input_ids")) is None or ids.ndim != 2:
         return "the call has no input_ids [B, S]"
     if not _may_start_alike(ids, marks):
-        return TOO_FEW
+        return _TOO_FEW
     for name, value in kwargs.items():
         fits = name in _OTHERS or (
             name in _OF_A_TOKEN and isinstance(value, Tensor) and value.shape[-1:] == ids.shape[1:]
@@ -54,7 +56,7 @@ def why_apart(anatomy: Anatomy, kwargs: dict[str, Any], marks: Marks, how: Optio
         return "the model has dropout, which differs between rows"
     if has_users_forward(anatomy.trunk):
         return f"the forward of {type(anatomy.trunk).__name__} is your own"
-    if not isinstance(how.kernel, str) and not _serves_a_tree(how.kernel, anatomy, ids.device):
+    if not isinstance(how.kernel, str) and not _serves_a_tree(how.kernel, anatomy, marks.real, ids.device):
         return f"the kernel {how.kernel.name!r} cannot serve a tree"
     return None
 
@@ -73,12 +75,24 @@ def _may_start_alike(ids: Tensor, marks: Marks) -> bool:
     return len(set(map(tuple, found))) < len(found)
 
 
-def _serves_a_tree(kernel: Any, anatomy: Anatomy, device: torch.device) -> bool:
+def _serves_a_tree(kernel: Any, anatomy: Anatomy, real: Tensor | None, device: torch.device) -> bool:
     kind, config = device.type, anatomy.config
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else anatomy.trunk.dtype
     x = torch.empty(1, 1, 1, getattr(config, "head_dim", None) or 64, dtype=dtype, device=device)
-    request = Request(Mask(1, 1, causal=True), 1.0, ring=True)
+    length = 1 if real is None else real.shape[1]
+    request = Request(Mask(length, length, causal=True, padding=real), 1.0, ring=True)
     return isinstance(kernel, RingKernel) and kernel.supports(x, x, x, request) is True
+
+
+def why_no_tree(masks: Sequence[LayerMask]) -> str:
+    """Return the reason to give if a pass with these masks finds no tree."""
+    if not all(mask.options.causal for mask in masks):
+        return "the model makes a mask that is not causal"
+    if len({mask.layout.doc_lens for mask in masks}) > 1:
+        return "its attention is in chunks"
+    if any(blind_queries(mask.layout, mask.options) is not None for mask in masks):
+        return f"{_TOO_FEW}, or eager attention gives the padding before a row all of that row"
+    return _TOO_FEW
 
 
 def trees_for(kwargs: dict[str, Any], kept: Kept, real: Tensor | None, may_shift: bool) -> Iterator[Arrangement]:
