@@ -68,10 +68,13 @@ def _hand(left: Sequence[_Piece], wanted: np.ndarray, slack: np.ndarray, work: W
         filling = np.interp(tokens - len(run), edges, sums)
         return len(run) <= tokens + spare_tokens and cost + filling <= budget + spare_work
 
+    def tail_of(run: range) -> range:
+        return run[bisect_left(range(len(run)), True, key=lambda at: fits(run[at:], work(run[at:]))) :]
+
     hand, passed_over = [], []
     for number, (run, cost) in enumerate(left):
         if not number and not fits(run, cost):  # it is too long for any rank
-            run = run[bisect_left(range(len(run)), True, key=lambda n, run=run: fits(run[n:], work(run[n:]))) :]
+            run = tail_of(run)
             passed_over.append(range(left[0].tokens.start, run.start))
             cost = work(run)
         if tokens > 0 and fits(run, cost):

@@ -42,7 +42,7 @@ def test_at_128k_on_8_ranks_the_bytes_are_under_half_and_the_work_is_even(median
     print(f"of Ulysses' bytes {shares}, balance {max(x.balance for x in after)}, cuts {fmean(cut)}")
     assert shares[1] <= shares[0] / 2
     assert max(route.balance for route in after) <= 1.1
-    assert max(cut) <= 2 * (RANKS - 1)
+    assert max(cut) <= 3 * (RANKS - 1)  # for each hand: a document that is too long, and both ends of a filling
 
 
 def test_any_documents_are_dealt_out_once_each_and_evenly():

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -61,7 +61,7 @@ class Session:
     def forward(self, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
         cache = next((kwargs[name] for name in CACHES if kwargs.get(name) is not None), None)
         if self.cache is not None and cache is self.cache:
-            with Changes() as changes, Step(self.parallel.anatomy, cast(SplitCache, cache)).running():
+            with Changes() as changes, Step(self.parallel.anatomy, cache).running():
                 changes.set(self.parallel, "is_off", True)
                 return self._alike(forward(**kwargs))
         if self.cache is None and not self.is_whole:
