@@ -41,7 +41,7 @@ from seqpar.models.transformers.marks import Marks, in_one_form
 from seqpar.models.transformers.masks import LayerMask
 from seqpar.models.transformers.named_kernels import kernel_named
 from seqpar.models.transformers.packing import ReadsPadding
-from seqpar.models.transformers.padding import SCORED, History
+from seqpar.models.transformers.padding import SCORED, SKIPS_PADDING, History
 from seqpar.models.transformers.passes import Pass
 from seqpar.models.transformers.samples import sample_batch
 from seqpar.models.verify.planner import Planner
@@ -177,7 +177,7 @@ class ParallelModel(SplitModel):
         kwargs = by_name(self.anatomy.model.base_model, args, kwargs)
         for each in self._entrances:  # the caller's forward is split by this, and needs no entrance around it
             each.was_entered = True
-        return self.split(call, kwargs | {"return_shards": SCORED not in kwargs, results.SKIPS_PADDING: True})
+        return self.split(call, kwargs | {"return_shards": SCORED not in kwargs, SKIPS_PADDING: True})
 
     def _take_over(self) -> None:
         """Also after the user has set another attention, or another forward."""
@@ -350,7 +350,7 @@ class ParallelModel(SplitModel):
         has_labels = kwargs.get("labels") is not None or results.LOSS in kwargs
         settings |= {"has_labels": has_labels, "keeps_shards": self._keeps_shards}
         settings |= {"chosen": kwargs.get(SCORED), "recorder": self.recorder}
-        settings["reads_padding"] = results.SKIPS_PADDING not in kwargs
+        settings["reads_padding"] = SKIPS_PADDING not in kwargs
         if kwargs.get("return_log_probs"):
             settings["wants_log_probs"] = LogProbs(kwargs.get("temperature") or 1.0, bool(kwargs.get("return_entropy")))
         stock = stock_behind(attention_name(self.anatomy.config))

@@ -26,6 +26,8 @@ _LEAST_SHARE = 1 / 32
 _RANDOM = re.compile("drop|jitter", re.IGNORECASE)
 # In place of labels, a trainer may name the places [B, S] of the last hidden states that it reads.
 SCORED = "seqpar_scored"
+# A trainer's promise that it reads no output at a padded place.
+SKIPS_PADDING = "seqpar_skips_padding"
 
 
 class Mode(IntEnum):

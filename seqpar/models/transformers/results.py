@@ -10,14 +10,12 @@ from seqpar.models.arguments import tensors_in, with_tensors
 from seqpar.models.placement import Placement
 from seqpar.models.tensor.split import SplitTensor, made_whole, placement_of, shard_of
 from seqpar.models.transformers.logits import Logits, LogProbsOutput, computed, log_probs
-from seqpar.models.transformers.padding import SCORED
+from seqpar.models.transformers.padding import SCORED, SKIPS_PADDING
 from seqpar.models.transformers.passes import Pass
 from seqpar.models.withheld import Withheld, with_value
 
 # A trainer's function from logits to a loss. It runs within the pass, where a cross entropy is computed in tiles.
 LOSS = "seqpar_loss"
-# A trainer's promise that it reads no output at a padded place.
-SKIPS_PADDING = "seqpar_skips_padding"
 # The keywords that parallelize adds to forward.
 _KEYWORDS = "return_shards", "return_log_probs", "return_logits", "return_entropy", LOSS, SKIPS_PADDING, SCORED
 _NO_LOGITS = (

@@ -15,11 +15,10 @@ from seqpar.errors import SeqparError, SeqparWarning
 from seqpar.mesh import resolve
 from seqpar.models.arguments import tensors_in
 from seqpar.models.plan import is_in
-from seqpar.models.transformers import results
 from seqpar.models.transformers.generation.cache import CannotSplit, Recorder, SplitCache
 from seqpar.models.transformers.generation.step import Step
 from seqpar.models.transformers.marks import Marks, main_input
-from seqpar.models.transformers.padding import SCORED
+from seqpar.models.transformers.padding import SCORED, SKIPS_PADDING
 from seqpar.models.withheld import CACHES, missing_cache, with_value
 
 # These make `generate` feed several new tokens at once, take some back, or ask for what no rank holds.
@@ -92,7 +91,7 @@ class Session:
         recorder = Recorder(SplitCache(main.shape[1], prompts), Marks(asked).real)
         with Changes() as changes:
             changes.set(parallel, "recorder", recorder)
-            output = parallel.split(forward, asked | {SCORED: last, results.SKIPS_PADDING: True})
+            output = parallel.split(forward, asked | {SCORED: last, SKIPS_PADDING: True})
         for name, entry in parallel.split_plan().items():
             if entry.style == "gather" and any(is_in(name, layer) for layer in parallel.anatomy.layers):
                 raise CannotSplit(f"{name} needs all tokens")
