@@ -217,7 +217,7 @@ def test_bench_counts_rounds_and_bytes_beside_its_peers(tmp_path):
 
 
 def test_check_passes_a_runs_model(run_file):
-    assert run(*PYTHON, "-m", "seqpar", "check", run_file).stdout.count(" exact ") == 4
+    assert run(*PYTHON, "-m", "seqpar", "check", run_file).stdout.count(" exact ") == 5
 
 
 def test_check_fails_a_broken_model(tmp_path):

@@ -115,7 +115,7 @@ def _dynamic(mesh):
 
     layout = seqpar.Layout(23, doc_lens=[9, 2, 12], mesh=mesh)
     x, static, own = (torch.randn(*shape, requires_grad=True) for shape in ((2, 6, 23), (4, 6), (2, 23, 3, 4)))
-    site = mock.Mock(layout_of=lambda tokens: layout)
+    site = mock.Mock(halo=lambda x, dim, before, apply: seqpar.halo(x, layout, dim, before=before, apply=apply))
     got = layout.gather(recurrent.dynamic_convolution(site, stock, layout.shard(x, 2), static, layout.shard(own, 1)), 1)
     documents = zip(x.split([9, 2, 12], 2), own.split([9, 2, 12], 1), strict=True)
     torch.testing.assert_close(got, torch.cat([stock(a, static, b) for a, b in documents], 1))

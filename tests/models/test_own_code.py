@@ -344,7 +344,8 @@ class IgnoresTheMask:
 
 def _checked(mesh):
     model = seqpar.parallelize(build("llama"), kernel=IgnoresTheMask(), route="ulysses", mesh=mesh)
-    assert [row.verdict for row in seqpar.check(model, mesh=mesh).rows] == ["exact", "exact", "differs", "differs"]
+    verdicts = [row.verdict for row in seqpar.check(model, mesh=mesh).rows]
+    assert verdicts == ["exact", "exact", "differs", "differs", "exact"]  # such a kernel gets no tree
     stock = build("llama")
     mlp(stock).register_forward_hook(lambda module, args, y: y.roll(1, 1) if module.training else y)
     trusting = seqpar.parallelize(copy.deepcopy(stock), plan={"model.layers.0.mlp": "shard"}, mesh=mesh)

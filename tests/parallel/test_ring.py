@@ -98,7 +98,7 @@ class Counting(Tiled):
 
 def _own_kernels(mesh):
     x, kernel = torch.ones(1, 2, 2, 8), Counting()
-    with pytest.raises(SeqparError, match=r"'mine' cannot serve this call: a ring merges by log-sum-exp"):
+    with pytest.raises(SeqparError, match=r"'mine' cannot serve this call: a ring or a tree merges by log-sum-exp"):
         seqpar.attention(x, x, x, kernel=WholeOnly(), mesh=mesh)
     with pytest.raises(SeqparError, match="the wrapped function gives none"):
         seqpar.UlyssesAttention(dense_attention, mesh=mesh)(x, x, x)
