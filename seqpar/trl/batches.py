@@ -11,6 +11,8 @@ from seqpar.models.parallelize import parallel_model_in
 
 # The loss of an optimizer step is a sum over its rows under these, whichever pass each is in.
 _BY_ROW = "grpo", "sapo", "dr_grpo", "cispo", "dapo", "vespo", "luspo"
+# TRL logs means over each pass, which another order weighs differently. Shorter prompts are not worth that.
+SHORTEST_PROMPT = 64
 
 
 def prepare_by_prompt(trainer: Any, prepare: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -38,7 +40,8 @@ def _by_prompt(trainer: Any, rows: dict[str, Any]) -> dict[str, Any]:
     """Rows move only between passes that are in the same optimizer step each time that the generation is used."""
     from trl.trainer.utils import permute_sequence_dict
 
-    if rows.get("pixel_values") is not None:  # such rows share nothing
+    # Rows with images share nothing.
+    if rows.get("pixel_values") is not None or rows["prompt_ids"].shape[1] < SHORTEST_PROMPT:
         return rows
     args, repeats = trainer.args, trainer.num_iterations
     first = private.passes_taken(trainer) // (args.steps_per_generation * repeats) * args.steps_per_generation * repeats

@@ -208,6 +208,7 @@ def _long_prompts(name, models, output, sp, **options):
         trainer.compute_loss, start = noted, Recorder.__init__
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("seqpar.trl.long_prompts.LONG_PROMPT", 3)
+            patch.setattr("seqpar.trl.batches.SHORTEST_PROMPT", 3)
             patch.setattr(
                 Recorder, "__init__", lambda *given: prefills.append(given[1].prompts.tolist()) or start(*given)
             )
