@@ -41,6 +41,7 @@ def test_an_example_prints_the_same_losses_on_one_rank_and_on_four(pool, example
 
 
 @pytest.mark.parametrize("example", LAUNCHED)
+@pytest.mark.sample(2)
 def test_an_example_prints_the_same_losses_alone_and_under_torchrun(example, tiny_model):
     argv = arguments(example, tiny_model)
     # DeepSpeed would leave its state in this process.
