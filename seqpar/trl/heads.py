@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from seqpar._compat.transformers import recordable_outputs
 from seqpar._compat.trl import DIVERGENCE, HIDDEN_STATES, TILE_WIDTHS
 from seqpar._runtime.agreement import Summary, agree, fingerprint
 from seqpar._runtime.changes import Changes
@@ -19,6 +20,7 @@ from seqpar.memory.losses import IGNORED
 from seqpar.mesh import resolve
 from seqpar.models.parallelize import parallel_model_in
 from seqpar.models.transformers.padding import SCORED
+from seqpar.models.transformers.staging import ROUTER_LOGITS
 from seqpar.models.transformers.targets import Chosen
 
 # Entries of the vocabulary in a tile. TRL's own 32,768 take gigabytes, however few tokens a rank has beyond 4,096.
@@ -58,7 +60,9 @@ def _forward(model: Any, fused: Callable[..., Any], forward: Callable[..., Any],
         whole = {name: _one_earlier(x, _PER_LABEL[name]) for name, x in whole.items()}
     scored, count = whole["shift_labels"] != IGNORED, kwargs.get("num_items_in_batch")
     chosen, count = Chosen(scored, mesh), scored.sum().clamp(min=1) if count is None else count
-    mine = {name: chosen.shard(x, _PER_LABEL[name]) for name, x in whole.items()}
+    mine: dict[str, Any] = {name: chosen.shard(x, _PER_LABEL[name]) for name, x in whole.items()}
+    # A router's loss makes the policy compute its padding. The reference must round as it does, or their ties break.
+    mine["return_logits"] = ROUTER_LOGITS in recordable_outputs(parallel.anatomy.trunk)
     with Changes() as changes:
         changes.around_call(model.base_model, parallel.hidden_shards)
         output = fused(*args, **kwargs | mine | {"num_items_in_batch": count / mesh.sp_size, SCORED: scored})
