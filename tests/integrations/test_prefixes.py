@@ -86,7 +86,9 @@ def is_shared(model):
 
 def _property(mesh, family, seed):
     draw, is_hybrid = random.Random(seed), family in HYBRIDS
-    model, stock = twins(test_hybrids.build(family) if is_hybrid else build(family), mesh)
+    # A router's loss keeps all padding, some of which sees no key under eager attention with a window.
+    settings = {"output_router_logits": False} if family == "gpt_oss" else {}
+    model, stock = twins(test_hybrids.build(family) if is_hybrid else build(family, **settings), mesh)
     for form in FORMS:
         rows = sequences(draw)
         batch = batch_of(rows, form)
@@ -96,7 +98,9 @@ def _property(mesh, family, seed):
         if apart:
             apart["labels"][apart["attention_mask"] == 1] = batch["labels"][0]
         assert_same_step(model, stock, mesh, batch, apart)
-        assert is_shared(model) or form.startswith("left"), (form, prefixes(model))
+        # Jamba's mixer has a branch for one token, so it is gathered where a last tile has one.
+        is_gathered = family == "jamba" and test_hybrids.gathered(model)
+        assert is_shared(model) or form.startswith("left") or is_gathered, (form, prefixes(model))
         if apart:
             continue
         got, logits = model(**batch, return_log_probs=True).log_probs, stock(**batch, use_cache=False).logits
