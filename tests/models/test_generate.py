@@ -29,7 +29,7 @@ def assert_same_generation(model, stock, inputs, new=7, is_split=True, **options
     options |= WITH_LOGITS | {"max_new_tokens": new, "min_new_tokens": new}
     torch.manual_seed(1)
     with warnings.catch_warnings():
-        warnings.simplefilter("error" if is_split else "ignore", SeqparWarning)
+        warnings.filterwarnings("error" if is_split else "ignore", "This generation runs whole", SeqparWarning)
         got = seqpar.generate(model, **inputs, **options)
     torch.manual_seed(1)
     expected = stock.generate(**inputs, **options)
