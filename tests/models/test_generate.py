@@ -40,6 +40,7 @@ def assert_same_generation(model, stock, inputs, new=7, is_split=True, **options
 
 def _greedy(mesh, family):
     model, stock = twins((test_hybrids.build(family) if family in HYBRIDS else build(family)).eval(), mesh)
+    model.config.output_router_logits = stock.config.output_router_logits = False  # or the stock generate fails
     rows = group(14, (5, 5, 2))
     for some in (rows[:1], [*rows, rows[0], rows[0][:14], rows[1][-4:]], [rows[0][:1]]):
         assert_same_generation(model, stock, prompts(some))
