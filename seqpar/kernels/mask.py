@@ -67,10 +67,14 @@ class Mask:
         return self.window is not None and self.window < max(self.q_len, self.kv_len) + abs(self.offset)
 
     @cached_property
+    def _is_padded(self) -> bool:
+        return self.padding is not None and not bool(self.padding.all())
+
+    @cached_property
     def ragged(self) -> bool:
         """Whether documents or padding hide anything."""
         docs = (*(self.q_docs or ()), *(self.kv_docs or ()))
-        return any(len(row) > 1 for row in docs) or (self.padding is not None and not bool(self.padding.all()))
+        return any(len(row) > 1 for row in docs) or self._is_padded
 
     @cached_property
     def segments(self) -> list[Segment]:
@@ -153,7 +157,7 @@ class Mask:
     def _rows(self) -> Iterator[tuple[int, slice]]:
         """Yield the number of each row that has segments of its own, and the rows of the batch that it stands for."""
         q_docs, kv_docs = self.q_docs or ((self.q_len,),), self.kv_docs or ((self.kv_len,),)
-        padded = 0 if self.padding is None or self.padding.all() else len(self.padding)
+        padded = len(self.padding) if self.padding is not None and self._is_padded else 0
         if not padded and len(set(q_docs)) == len(set(kv_docs)) == 1 and len(self.trees or ()) <= 1:
             yield 0, slice(None)
         else:
@@ -177,7 +181,7 @@ class Mask:
 
     def _without_padding(self, row: int, k: range) -> tuple[range, bool]:
         """Return `k` without the padding at its ends, and whether any is left inside."""
-        if self.padding is None:
+        if self.padding is None or not self._is_padded:
             return k, False
         real = self.padding[row, k.start : k.stop].nonzero().flatten() + k.start
         k = range(int(real[0]), int(real[-1]) + 1) if len(real) else range(0)

@@ -63,7 +63,7 @@ def why_apart(anatomy: Anatomy, kwargs: dict[str, Any], marks: Marks, how: Optio
 
 def _may_start_alike(ids: Tensor, marks: Marks) -> bool:
     """To save that share, two sequences must agree on that share of the mean length. A few tokens of each tell."""
-    (rows, length), starts, real = ids.shape, marks.likely if marks.likely is not None else marks.starts, marks.real
+    (rows, length), starts, real = ids.shape, marks.starts, marks.real
     firsts = np.arange(rows) * length if starts is None else np.flatnonzero(starts.expand(rows, -1).numpy())
     stops, tokens = np.append(firsts[1:], rows * length), rows * length
     if real is not None:
@@ -101,13 +101,12 @@ def trees_for(kwargs: dict[str, Any], kept: Kept, real: Tensor | None, may_shift
     given = [x for name in _OF_A_TOKEN if (x := kwargs.get(name)) is not None] + ([] if real is None else [real])
     columns = [each.expand(rows, -1).flatten() for x in given for each in x.cpu().reshape(-1, *x.shape[-2:] or (1,))]
     keys, sequences = torch.stack([x.double() for x in columns], 1).numpy(), kept.sequences()
-    trees = [as_tree(sequences, keys)]
-    if kwargs.get("position_ids") is not None:
-        trees = [trees[0]._replace(longest=())]
-    else:  # a token's position is then its column
-        in_place = as_tree(sequences, np.column_stack([keys, np.arange(len(keys)) % length]))._replace(longest=())
-        gains = may_shift and count(trees[0].sources) < count(in_place.sources)
-        trees = [trees[0], in_place] if gains else [in_place]
+    has_positions = kwargs.get("position_ids") is not None  # otherwise a token's position is its column
+    placed = keys if has_positions else np.column_stack([keys, np.arange(len(keys)) % length])
+    trees = [as_tree(sequences, placed)._replace(longest=())]
+    if may_shift and not has_positions:
+        shifted = as_tree(sequences, keys)
+        trees = [shifted, *trees] if count(shifted.sources) < count(trees[0].sources) else trees
     yield from (tree for tree in trees if count(tree.sources) <= (1 - _LEAST_SHARE) * count(sequences))
 
 

@@ -49,8 +49,8 @@ class Session:
                 raise SeqparError("With max_time, the ranks would stop at different tokens. Use max_new_tokens.")
 
         with self.parallel.started(settings | {"inputs": args or settings.get("inputs")}, "generate", check):
-            for name in [name for name in _WHOLE_WITH if settings.get(name) not in (None, False, "dynamic")][:1]:
-                self._go_whole(f"it is given {name}")
+            if given := [name for name in _WHOLE_WITH if settings.get(name) not in (None, False, "dynamic")]:
+                self._go_whole(f"it is given {given[0]}")
             try:
                 return method(*args, **kwargs)
             finally:
@@ -85,7 +85,7 @@ class Session:
         if "chunked_attention" in (getattr(parallel.anatomy.config, "layer_types", None) or ()):
             raise CannotSplit("its attention is in chunks")
         asked = {name: x for name, x in kwargs.items() if name not in (*CACHES, "logits_to_keep")}
-        asked, prompts = _distinct(asked | {"use_cache": False})
+        asked, prompts = _distinct(asked | {"use_cache": False}, len(main))
         last = torch.zeros(prompts.max() + 1, main.shape[1], dtype=torch.bool, device=main.device)
         last[:, -1] = True
         recorder = Recorder(SplitCache(main.shape[1], prompts), Marks(asked).real)
@@ -121,10 +121,9 @@ def _holds_tokens(cache: DynamicCache) -> bool:
     return bool(cache.has_previous_state() if is_recurrent else cache.get_seq_length())
 
 
-def _distinct(kwargs: dict[str, Any]) -> tuple[dict[str, Any], np.ndarray]:
+def _distinct(kwargs: dict[str, Any], rows: int) -> tuple[dict[str, Any], np.ndarray]:
     """Return the arguments with each prompt once, and for each row the number of its prompt."""
     tensors = {name: x for name, x in kwargs.items() if tensors_in(x)}
-    rows = len(kwargs["inputs_embeds"] if kwargs.get("input_ids") is None else kwargs["input_ids"])
     if not all(name in _BY_ROW and isinstance(x, Tensor) and x.shape[-2:-1] == (rows,) for name, x in tensors.items()):
         return kwargs, np.arange(rows)
     keys = torch.cat([x.movedim(-2, 0).flatten(1).long() for x in tensors.values()], 1).cpu().numpy()

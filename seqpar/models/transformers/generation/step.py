@@ -21,8 +21,6 @@ from seqpar.parallel.options import Options
 class Step:
     """It takes the place of a pass, for the mask function."""
 
-    recorder = None
-
     def __init__(self, anatomy: Anatomy, cache: SplitCache) -> None:
         self.anatomy, self.cache = anatomy, cache
         self._keys, self._states = iter(cache.keys), iter(range(len(cache.states)))
