@@ -34,3 +34,8 @@ def around_recovery_script(engine: Any, through: Callable[..., Any]) -> None:
 def set_clipping(engine: Any, norm: float) -> None:
     """ZeRO's optimizer keeps its own copy of `gradient_clipping`, and takes it from a checkpoint."""
     engine.optimizer.clip_grad = norm
+
+
+def is_reduced_by_zero(parameter: Tensor) -> bool:
+    """Whether ZeRO-1 or ZeRO-2 has taken it. Those reduce gradients in the order in which backward makes them."""
+    return hasattr(parameter, "param_idx_in_group")

@@ -341,3 +341,9 @@ def on_own_mesh(mesh: Any) -> Any:
     from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, ShardPlacementResult
 
     return ShardPlacementResult(None, FSDPMeshInfo(mesh, shard_mesh_dim=0))
+
+
+def ddp_awaits_every_weight() -> bool:
+    """Return whether this is a forward pass of DistributedDataParallel, whose backward must reach all weights."""
+    ddp = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return ddp is not None and ddp.require_backward_grad_sync and not ddp.find_unused_parameters

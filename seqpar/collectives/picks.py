@@ -8,7 +8,7 @@ from torch import Tensor
 
 from seqpar.collectives.fetch import Fetch
 from seqpar.mesh import Mesh
-from seqpar.partition.runs import Runs, index_of, union
+from seqpar.partition.runs import Runs, index_of, runs_of
 from seqpar.partition.transfer import transfer
 
 
@@ -16,7 +16,7 @@ class Picks:
     """Rank r holds the tokens `held[r]`, and gets those numbered in `wanted[r]`. Each travels to a rank once."""
 
     def __init__(self, held: Sequence[Runs], wanted: Sequence[np.ndarray], mesh: Mesh, name: str) -> None:
-        distinct = list(map(_runs_of, wanted))
+        distinct = list(map(runs_of, wanted))
         self._fetch = Fetch(transfer(held, distinct, mesh.sp_rank), mesh.sp_group, mesh.device, name)
         arrived, mine = index_of(distinct[mesh.sp_rank]).numpy(), wanted[mesh.sp_rank]
         is_as_wanted = np.array_equal(arrived, mine)
@@ -27,9 +27,3 @@ class Picks:
         (y,) = self._fetch.there(x.reshape(len(x), 1, x.shape[1:].numel()))
         y = y.reshape(len(y), *x.shape[1:])
         return y if self._order is None else y.index_select(0, self._order)
-
-
-def _runs_of(numbers: np.ndarray) -> Runs:
-    breaks = np.flatnonzero(np.diff(numbers) != 1)
-    firsts, lasts = np.append(numbers[:1], numbers[breaks + 1]), np.append(numbers[breaks], numbers[-1:])
-    return union(map(range, firsts.tolist(), (lasts + 1).tolist()))

@@ -5,7 +5,7 @@ on, because backward reaches those last, when the others have freed what they ke
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -111,6 +111,7 @@ class Choice:
     layers: tuple[Settings, ...]
     lean: bool  # no route may keep much more than Ulysses
     fits: bool = True
+    kept: float = field(default=0, compare=False)  # the bytes that the layers hold until backward, if known
 
     def __str__(self) -> str:
         parts, start = [], 0
@@ -172,7 +173,7 @@ class Ladder:
 
 
 def same_in_all(settings: Settings, layers: int) -> Choice:
-    plain = Settings(**{field.name: getattr(settings, field.name) for field in fields(Settings)})
+    plain = Settings(**{each.name: getattr(settings, each.name) for each in fields(Settings)})
     return Choice((plain,) * layers, bool(settings.tile_layers))
 
 

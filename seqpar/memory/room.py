@@ -33,7 +33,9 @@ def choose(auto: Auto, needs: Needs, model: nn.Module, mesh: Mesh, *, with_all_g
     claim = Summary(counts=[*rung, not ladder.judged(rung, room).fits])
     group = dist.group.WORLD if with_all_groups else mesh.sp_group
     height, offloaded, is_over = map(max, zip(*agree(group, _WHAT, lambda: claim), strict=True))
-    return replace(ladder.choice(Rung(height, offloaded)), fits=not is_over)
+    choice = ladder.choice(Rung(height, offloaded))
+    kept = sum(layer.kept(each) for layer, each in zip(needs.layers, choice.layers, strict=True) if not each.offload)
+    return replace(choice, fits=not is_over, kept=kept)
 
 
 def capacity(device: torch.device, sharing: int) -> int:

@@ -34,7 +34,7 @@ _MOST_CUTS = 4
 def blocks_in(model: nn.Module) -> dict[str, nn.Module]:
     """Return the members of the outermost lists of modules that have attention; of all outermost lists, if none has."""
     found = dict(_members(model, ""))
-    return {name: each for name, each in found.items() if _attends(each)} or found
+    return {name: each for name, each in found.items() if attends(each)} or found
 
 
 def _members(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
@@ -45,7 +45,7 @@ def _members(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
             yield from _members(child, f"{path}{name}.")
 
 
-def _attends(module: nn.Module) -> bool:
+def attends(module: nn.Module) -> bool:
     return any(
         word in f"{name} {type(each).__name__}".lower()
         for name, each in module.named_modules()

@@ -12,7 +12,7 @@ from seqpar._runtime.opaque import body, opaque
 from seqpar.collectives.moves import Pieces, identity, paired, total
 from seqpar.layout import Layout, memo, runs_by_rank
 from seqpar.mesh import Mesh
-from seqpar.partition.runs import count, index_of
+from seqpar.partition.runs import count, in_every_row, index_of
 from seqpar.partition.spread import Spread
 
 # The `sequence` of tokens that stand in one packed row, without their batch's padding.
@@ -36,6 +36,25 @@ class Placement(NamedTuple):
     @property
     def margin(self) -> int:
         return sum(self.margins)
+
+    @property
+    def flat(self) -> "Placement":
+        """The same holdings, with each element of `dim` as a token."""
+        if self.outer == self.inner == 1:
+            return self
+        length, runs = self.spread.finer(self.inner)
+        spread = Spread(self.outer * length, tuple(in_every_row(own, self.outer, length) for own in runs))
+        return self._replace(outer=1, inner=1, spread=spread)
+
+    @property
+    def owner(self) -> int | None:
+        """The rank that holds all tokens, if one does."""
+        holders = [rank for rank, runs in enumerate(self.spread.runs) if runs]
+        return holders[0] if len(holders) == 1 else None
+
+    def at_its_owner(self, dim: int, size: int) -> "Placement":
+        """For a tensor that one rank holds: return a placement in which the others lack `dim` instead."""
+        return Placement(dim, 1, size, spread=Spread(1, tuple((range(1),) * bool(own) for own in self.spread.runs)))
 
     def under(self, layout: Layout) -> "Placement":
         """Return the same placement, with the tokens dealt out as `layout` deals them."""
@@ -77,11 +96,15 @@ class Placement(NamedTuple):
             (x,) = opaque("gather of tokens", [shape], x, x=x, dim=at, counts=counts, group=group)
         else:
             x = _joined(x, at, counts, group)
-        if not self.spread.is_consecutive:
-            runs = sum(self.spread.runs, ())
-            pieces = zip(runs, x.split([len(run) for run in runs], at), strict=True)
-            x = torch.cat([piece for _, piece in sorted(pieces, key=lambda pair: pair[0].start)], at)
-        return self._folded(x)
+        return self._folded(self.in_order(x, at))
+
+    def in_order(self, x: Tensor, dim: int) -> Tensor:
+        """Return all tokens in their first order, from all ranks' side by side in `dim`."""
+        if self.spread.is_consecutive:
+            return x
+        runs = sum(self.spread.runs, ())
+        pieces = zip(runs, x.split([len(run) for run in runs], dim), strict=True)
+        return torch.cat([piece for _, piece in sorted(pieces, key=lambda pair: pair[0].start)], dim)
 
     def _unfolded(self, x: Tensor, tokens: int) -> tuple[Tensor, int]:
         if self.outer == self.inner == 1:

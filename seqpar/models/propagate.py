@@ -33,6 +33,8 @@ def propagate(op: Operation, has: Sequence[Placement | None], shapes: Sequence[S
     if any(each and each.sequence == PACKED for each in has):
         return _packed(op, has, shapes)
     if first and name in RESHAPES:
+        if first.spread is not None and op.shape == op.shapes[0]:
+            return Propagation(has, [first])
         tokens = op.shapes[0][first.dim] // (first.outer * first.inner)
         if (placed := reshaped(op.shapes[0], op.shape, first, tokens)) is None:
             raise NeedsAllTokens(f"{name} folds the tokens into several dims")
@@ -58,7 +60,9 @@ def reshaped(
 ) -> Placement | None:
     """Return where the tokens of a tensor are after a reshape, or None if they are no longer a factor of one dim."""
     before = math.prod(old[: placed.dim]) * placed.outer
-    for at, size in enumerate(new):
+    # A single token fits a dim of size 1 too, but operators take such a dim for one to broadcast.
+    is_single = placed.spread is not None and tokens == 1
+    for at, size in sorted(enumerate(new), key=lambda pair: is_single and pair[1] == 1):
         outside = divide(before, math.prod(new[:at]))
         inside = outside and divide(size, outside * tokens)
         if outside and inside:

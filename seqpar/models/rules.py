@@ -156,7 +156,7 @@ def _along_the_last_dim(op: Operation) -> DimNames | None:
 
 @_rule(
     """tril triu avg_pool2d max_pool2d_with_indices _adaptive_avg_pool2d adaptive_max_pool2d reflection_pad2d
-    replication_pad2d upsample_nearest2d upsample_bilinear2d"""
+    replication_pad2d upsample_nearest2d upsample_bilinear2d upsample_bicubic2d"""
 )
 def _along_the_last_two_dims(op: Operation) -> DimNames | None:
     return beside(op, _all(op.shape)[-2:])
@@ -228,6 +228,11 @@ def _first_and_result(op: Operation, apart: Sequence[int]) -> DimNames:
 @_rule("native_group_norm")
 def _group_norm(op: Operation) -> DimNames:
     return _first_and_result(op, [0])
+
+
+@_rule("im2col pixel_shuffle pixel_unshuffle")
+def _by_image(op: Operation) -> DimNames | None:
+    return [[0, None, None, None], [0, *[None] * (len(op.shape) - 1)]] if len(op.shapes[0]) == 4 else None
 
 
 @_rule("native_batch_norm cudnn_batch_norm _native_batch_norm_legit")

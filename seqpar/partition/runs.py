@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -84,3 +85,10 @@ def index_of(runs: Iterable[range], device: torch.device | str = "cpu") -> Tenso
     gaps = [run.start - at for run, at in zip(runs, accumulate(lengths, initial=0), strict=False)]
     by_run, repeats = torch.tensor([gaps, lengths], dtype=torch.int64, device="cpu")
     return by_run.repeat_interleave(repeats).add_(torch.arange(sum(lengths), device="cpu")).to(device)
+
+
+def runs_of(numbers: np.ndarray) -> Runs:
+    """The set of these numbers."""
+    breaks = np.flatnonzero(np.diff(numbers) != 1)
+    firsts, lasts = np.append(numbers[:1], numbers[breaks + 1]), np.append(numbers[breaks], numbers[-1:])
+    return union(map(range, firsts.tolist(), (lasts + 1).tolist()))

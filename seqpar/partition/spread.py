@@ -44,5 +44,10 @@ class Spread(NamedTuple):
         runs = tuple(tuple(range(run.start * by, run.stop * by) for run in own) for own in self.runs)
         return Spread(self.length * by, runs)
 
+    def coarser(self, by: int) -> "Spread":
+        """Return the nearest holdings in which each `by` tokens count as one: a group goes where its middle is."""
+        runs = ([range(*((edge + (by - 1) // 2) // by for edge in (x.start, x.stop))) for x in own] for own in self.runs)
+        return Spread(self.length // by, tuple(map(joined, runs)))
+
     def held_before(self, token: int, rank: int) -> int:
         return count(common(self.runs[rank], (range(token),)))

@@ -59,10 +59,15 @@ def attend(
     options: dict[str, Any] = {"dropout_p": dropout_p, "scale": scale}
     local = partial(function or F.scaled_dot_product_attention, enable_gqa=enable_gqa, **options)
     here = local if runner.in_graph else partial(kept_whole, local)
+    if runner.regroups and own == keys and placed.owner is not None:  # one image, which one rank has
+        placed = placed.at_its_owner(0, len(q))
     if placed.dim < 2:  # the attention runs along another axis, such as time
         if k.shape[placed.dim] != q.shape[placed.dim] or (is_causal and mask is not None):
             return NotImplemented
         parts = [runner.local(x, placed) for x in (q, k, v)]
+        if mask is not None and type(mask) is Tensor and mask.stride(-2) == 0 and not mask.requires_grad:
+            mask = mask[..., :1, :]
+        here = here if parts[0].numel() else _of_nothing
         out = runner.drawing(dropout_p > 0, here, *parts, _mask_for(runner, mask, placed), is_causal=is_causal)
         return as_kernels_have_it(runner, out, placed)
 
@@ -108,6 +113,12 @@ def attend(
     else:
         out = attend_split(q, k, v, layout, replace(how, causal=causal, attn_mask=mask, **options), kv_layout)[0]
     return as_kernels_have_it(runner, out, queries)
+
+
+def _of_nothing(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
+    """Kernels take no empty batch, and backward has to reach the same tensors on every rank."""
+    others = sum(x.sum() for x in (k, v, mask) if x is not None)
+    return (q[..., :1] * others).to(q.dtype).expand(-1, -1, -1, v.shape[3])
 
 
 def _simplest(runner: Runner, mask: Any, queries: Placement, is_self_attention: bool) -> Any:

@@ -14,6 +14,7 @@ from seqpar.collectives.moves import total
 from seqpar.errors import SeqparError
 from seqpar.models.arguments import mapped
 from seqpar.models.placement import PACKED
+from seqpar.models.tensor import regrouping
 from seqpar.models.tensor.runner import FALLBACKS, HANDLERS, NeedsWholeTensors, Runner
 from seqpar.models.tensor.split import SplitTensor, as_gradient, placement_of, shard_of, split
 from seqpar.parallel.compiled import dropout_by_rank
@@ -188,4 +189,6 @@ HANDLERS.update(
         Tensor.untyped_storage: partial(_of_the_shard, Tensor.untyped_storage),  # for hooks that count bytes
     }
 )
+HANDLERS.update({func: partial(regrouping.joined, func) for func in (torch.cat, torch.concat, torch.stack)})
+HANDLERS[Tensor.new_zeros] = regrouping.new_zeros
 FALLBACKS.update({Tensor.__getitem__: _one_token, Tensor.select: _select, torch.select: _select})

@@ -5,6 +5,7 @@ placement that its operands need and the one that its results have.
 """
 
 import operator
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -26,6 +27,8 @@ from seqpar.models.tensor.split import Described, SplitTensor
 aten = torch.ops.aten
 # They take a dtype and a device from their tensor, and nothing else.
 _FROM_NOTHING = {"new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided"}
+# Of their dims, only that of the batch may be empty.
+_TAKES_NO_EMPTY_DIM = re.compile("pool|upsample|_pad[12]d|convolution|im2col")
 _VALUES = *PLAIN, torch.layout
 _PLAIN_TENSORS = Tensor, nn.Parameter, FakeTensor
 
@@ -219,6 +222,10 @@ class _Recorder(TorchDispatchMode):
             self._takes_extreme = False
             return Propagation(has, [None], is_partial=True)
         found = propagate(call, has, shapes)
+        if (placed := found.needs[0]) and _TAKES_NO_EMPTY_DIM.search(name := name_of(call.target)):
+            is_batch = placed.dim == 0 and (len(call.shapes[0]) > 3 or name == "convolution")
+            if not (is_batch or all(placed.spread.counts)):
+                raise NeedsAllTokens(f"{name} cannot run on a rank that has no tokens")
         if self.rank == ANY_ROWS and len({x.spread for x in (*has, *found.needs, *found.gives) if x}) > 1:
             raise NeedsAllTokens(f"{name_of(call.target)} picks rows by their place")
         return found

@@ -21,8 +21,10 @@ from seqpar.mesh import Mesh
 from seqpar.models.arguments import mapped, tensors_in, with_tensors
 from seqpar.models.origins import users_line
 from seqpar.models.placement import PACKED, Placement, with_one_gradient
+from seqpar.models.relocation import is_free, relocated
 from seqpar.models.rules import name_of
 from seqpar.models.shapes import Spec
+from seqpar.models.tensor import regrouping
 from seqpar.models.tensor.journal import Journal
 from seqpar.models.tensor.program import Instruction, Operand, Program, frozen, program_for
 from seqpar.models.tensor.split import FACTS, Described, SplitTensor, linked, shard_of, split, split_in, unlinked
@@ -36,7 +38,7 @@ FALLBACKS: dict[Any, Callable[..., Any]] = {}
 CODE_DIFFERS = "its code differs between the ranks"
 MISSED_EDIT = "it edits some of its tokens in place, and then passes them to an autograd.Function"
 _KEPT = (
-    "It reads all tokens of a tensor that a hook has kept from a split pass, and the other ranks of its group do not. "
+    "It reads all tokens of a tensor that was kept from a split pass, and the other ranks of its group do not. "
     "Compute what you need on every rank, or inside the hook, and only then print or save it on one."
 )
 
@@ -69,6 +71,7 @@ class Runner:
     # Tokens have become whole with autograd off, perhaps in a node whose backward mixes gradients with split tensors.
     was_bypassed: bool = False
     is_over: bool = False  # the model has returned, and only a hook can have kept split tensors
+    regroups: bool = False  # a tensor is split in another way where that saves a gather
     in_graph: bool = False  # the calls are being recorded for a compiler
     layouts: dict[int, Layout] = field(default_factory=dict)  # by length, where tokens are not simply cut evenly
     watch: Callable[["Runner"], Any] | None = None  # it gives the mode that sees the calls on whole tensors
@@ -115,12 +118,14 @@ class Runner:
             self.packing.admit()
         if has is not None:
             self.was_bypassed |= not torch.is_grad_enabled()
-            if self.is_guarded:
+            if self.is_guarded or self.is_over:
                 self.meet(f"a gather of {x.dtype} {has[:4]} at {users_line()}")
             if has.sequence == PACKED:
                 x = self.packing.unpacked(x, has.dim)
             elif needs is not None and needs.sequence == PACKED and has._replace(sequence=PACKED) == needs:
                 return self.packing.fetched(x, has.dim)
+            elif needs is not None and needs.sequence != PACKED and not self.in_graph:
+                return relocated(x, has, needs, self.mesh)
             else:
                 x = has.gather(x, self.mesh.sp_group, self.in_graph)
         if needs is None:
@@ -166,6 +171,8 @@ class Runner:
         casts = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         program = program_for(func, key, self.mesh.sp_rank, (casts, torch.get_default_dtype()))
         if isinstance(program, str):
+            if self.regroups and (result := regrouping.instead(self, func, args, kwargs)) is not NotImplemented:
+                return result
             if func in FALLBACKS and (result := FALLBACKS[func](self, *args, **kwargs)) is not NotImplemented:
                 return result
             return self.on_whole(func, args, kwargs, program)
@@ -198,7 +205,8 @@ class Runner:
 
     def _unusual(self, step: Instruction, arguments: list) -> Any:
         if step.kind == "move":
-            if arguments[1] is not None and arguments[1].sequence != PACKED:
+            has, needs = arguments[1:]
+            if has is not None and has.sequence != PACKED and not (needs and is_free(has, needs)):
                 self.journal.note("exchange", "tokens meet those of other ranks")
                 self.journal.note_gather(
                     self.split(*arguments[:2]), "", "which pairs it with other tokens than its own"
@@ -281,9 +289,10 @@ class Runner:
 
     def meet(self, what: str, value: int = 0) -> list[int]:
         """Return every rank's `value`. Under guard the ranks do this before they send, so that none waits in vain."""
-        if not self.is_guarded or self.in_graph:
+        is_kept = self.is_over and backward_pass_number() == -1
+        if not (self.is_guarded or is_kept) or self.in_graph:
             return [value]
-        if self.is_over and backward_pass_number() == -1:
+        if is_kept:
             use = f"a use of tokens that were kept from a pass, {what}"
             return [row[0] for row in agree(self.mesh.sp_group, use, lambda: Summary({}, [value]), if_alone=_KEPT)]
         summary = Summary({}, [zlib.crc32(what.encode()), value])

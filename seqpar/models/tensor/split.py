@@ -47,6 +47,7 @@ class Mirror(NamedTuple):
     whole: Tensor
     versions: list[int]
     key: Hashable
+    placed: Placement | None = None  # if `whole` is in truth this rank's part under another placement
 
 
 class SplitTensor(Tensor):
@@ -75,7 +76,7 @@ class SplitTensor(Tensor):
         """
         local = shard_of(self)
         for each in self.mirrors:
-            if each.part is local or (key is not None and each.key == key):
+            if (each.part is local and each.placed is None) or (key is not None and each.key == key):
                 return each.whole
         self.runner.was_bypassed |= not torch.is_grad_enabled()
         with torch.enable_grad():
@@ -84,10 +85,10 @@ class SplitTensor(Tensor):
             self.mirror(whole, key)
         return whole
 
-    def mirror(self, whole: Tensor, key: Hashable = None) -> None:
+    def mirror(self, whole: Tensor, key: Hashable = None, placed: Placement | None = None) -> None:
         if not (whole.is_inference() or self.local.is_inference()):
             versions = [version_of(self.local), version_of(whole)]
-            self.mirrors.append(Mirror(self.local, self.placement, whole, versions, key))
+            self.mirrors.append(Mirror(self.local, self.placement, whole, versions, key, placed))
 
     def refresh(self) -> None:
         """Take over what has happened to the tensor out of the runner's sight. Torch functions must be off."""
@@ -96,9 +97,9 @@ class SplitTensor(Tensor):
         is_changed = False
         if in_function_forward():
             self.check_edits()
-        for part, placement, whole, versions, _ in self.mirrors:
+        for part, placement, whole, versions, _, placed in self.mirrors:
             if version_of(whole) != versions[1]:
-                _copy(part, partial(self.runner.moved, whole, None, placement))
+                _copy(part, partial(self.runner.moved, whole, placed, placement))
                 versions[:], is_changed = (version_of(part), version_of(whole)), True
         if is_changed:
             with torch.enable_grad():
@@ -111,9 +112,9 @@ class SplitTensor(Tensor):
 
     def after_a_change(self) -> None:
         """Let a change in place to `local` reach the whole tensors, and autograd's view of the split ones."""
-        for part, placement, whole, versions, _ in self.mirrors:
+        for part, placement, whole, versions, _, placed in self.mirrors:
             if version_of(part) != versions[0]:
-                _copy(whole, partial(self.runner.moved, part, placement, None))
+                _copy(whole, partial(self.runner.moved, part, placement, placed))
                 versions[:] = version_of(part), version_of(whole)
         with no_torch_function():
             for twin in self.twins:

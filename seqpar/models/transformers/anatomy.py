@@ -9,6 +9,8 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from seqpar.errors import SeqparError
+from seqpar.models.blocks import attends, blocks_in
+from seqpar.models.plan import is_in
 from seqpar.models.transformers.mixers import has_mixers
 
 
@@ -30,6 +32,20 @@ class Anatomy:
     def mixing(self) -> set[str]:
         """The layers that have a convolution, a recurrence or an indexer."""
         return {name for name, layer in self.layers.items() if has_mixers(layer)}
+
+    @cached_property
+    def towers(self) -> dict[str, nn.Module]:
+        """The parts that may turn images or sounds into features: towers, and the projectors beside them."""
+        trunk = next(name for name, each in self.model.named_modules() if each is self.trunk)
+        head = self.model.get_output_embeddings()
+        encoders = {name for name, part in self.parts.items() if any(map(attends, blocks_in(part).values()))}
+        is_composite = bool(trunk) and (self.config is not self.model.config or bool(encoders))
+
+        def is_beside(name: str, part: nn.Module) -> bool:
+            is_for_text = isinstance(part, nn.Embedding) or head in part.modules()
+            return is_composite and not (is_in(name, trunk) or is_for_text) and any(True for _ in part.parameters())
+
+        return {name: part for name, part in self.parts.items() if name in encoders or is_beside(name, part)}
 
     @property
     def config(self) -> Any:

@@ -44,6 +44,7 @@ class Budget:
     gathered: int  # the bytes that an engine holds whole for the modules beside the layers; 0 without one
     tiles_loss: bool
     learns: bool
+    held: float = 0  # the bytes that the towers keep for backward
 
     def needs(self, auto: Auto, length: int, sp: int, ulysses: int, device: str) -> Needs:
         tokens, (heads, kv_heads) = -(-length // sp), self.heads
@@ -77,7 +78,7 @@ class Budget:
         # An engine gathers one layer ahead, and reduces one layer's gradients while the next are computed.
         gathered = self.gathered and self.gathered + max(4 * each.weights + 8 * each.trained for each in self.layers)
         by_route = sum(each.qkv for each in layers) * (sp - 1) * 2 * kv_heads / (heads + 2 * kv_heads)
-        return Needs(layers, gathered + layers[0].hidden, at_the_end, by_route, self.learns)
+        return Needs(layers, gathered + self.held + layers[0].hidden, at_the_end, by_route, self.learns)
 
 
 def facts_of(layer: nn.Module, verdict: Verdict, is_recorded: bool, mesh: Mesh) -> LayerFacts:

@@ -37,13 +37,14 @@ from seqpar.models.transformers.generation.session import Session
 from seqpar.models.transformers.intent import Intent
 from seqpar.models.transformers.interface import current, name_around, stock_behind
 from seqpar.models.transformers.logits import LogProbs
-from seqpar.models.transformers.marks import Marks, in_one_form
+from seqpar.models.transformers.marks import Marks, in_one_form, main_input
 from seqpar.models.transformers.masks import LayerMask
 from seqpar.models.transformers.named_kernels import kernel_named
 from seqpar.models.transformers.packing import ReadsPadding
 from seqpar.models.transformers.padding import SCORED, SKIPS_PADDING, History
 from seqpar.models.transformers.passes import Pass
 from seqpar.models.transformers.samples import sample_batch
+from seqpar.models.transformers.towers.running import Tower
 from seqpar.models.verify.planner import Planner
 from seqpar.models.verify.sandbox import sandbox
 from seqpar.models.verify.state import State
@@ -123,11 +124,14 @@ class ParallelModel(SplitModel):
         self._padding, self._layouts = History(), Unsaved[Layouts]()
         self._noted: dict[str, Entry] = {}  # by the split tensors of the latest pass
         self._whole_parts: dict[str, int] = {}  # of the latest pass
-        self._bytes: dict[Hashable, dict[str, int]] = {}  # that those made, by the kind of call
+        self._split_bytes = 0  # that its towers made
+        # Those two and what the towers noted, by the kind of call.
+        self._bytes: dict[Hashable, tuple[dict[str, int], int, dict[str, Entry]]] = {}
 
     def adapt(self) -> None:
         self.anatomy = Anatomy(self.anatomy.model)
         self.blocks = self.anatomy.layers
+        self._towers = {name: Tower(name, module) for name, module in self.anatomy.towers.items()}
         self._take_over()
 
     def remove(self) -> None:
@@ -146,11 +150,10 @@ class ParallelModel(SplitModel):
         found = self.planner.plan(Entry("exchange", f"attention, by the route {self.how.route!r}"))
         own = "works on each token apart" if all(self._keeps_shards) else "gets whole tensors"
         entries = {"": Entry("shard", f"its own code, around the modules below, {own}"), **found, **self._noted}
-        entries |= dict.fromkeys(
-            filter(None, self._whole_parts), Entry("gather", "it gets none of the sequence's tokens")
-        )
+        whole = [name for name in self._whole_parts if name and name not in self._noted]
+        entries |= dict.fromkeys(whole, Entry("gather", "it gets none of the sequence's tokens"))
         in_order = {name: entries[name] for name in filter(entries.__contains__, self.surveyed().modules)}
-        share = self.planner.whole_share(beside=sum(self._whole_parts.values()))
+        share = self.planner.whole_share(sum(self._whole_parts.values()), self._split_bytes)
         return Plan(in_order, share, str(self.memory_choice) if self.memory_choice else None, self._prefixes)
 
     @contextmanager
@@ -294,12 +297,13 @@ class ParallelModel(SplitModel):
             intent.settle(start.numbers)
             while True:
                 running = self._pass(asked, marks, is_guarded=bool(start.users), **settings)
+                running.guarded = frozenset(start.users)
                 intent.apply_to(running, start.users or self.survey.users)
                 running.journal.is_new, running.kept = sizes not in self._bytes, Layouts(self._layouts.value)
                 self._layouts = Unsaved(running.kept)
                 try:
                     with running.running():
-                        output = results.with_callers_loss(forward(**kwargs), asked)
+                        output = results.with_callers_loss(forward(**running.taken_in(kwargs)), asked)
                     running.meet("the end of the pass")
                     output, running.is_over = results.result(output, running, asked), True
                     break
@@ -321,9 +325,13 @@ class ParallelModel(SplitModel):
         self.memory_choice = running.saver.choice if running.saver else None
         if sizes not in self._bytes and len(self._bytes) >= _KINDS:
             del self._bytes[next(iter(self._bytes))]
-        self._noted, self._whole_parts = running.journal.entries, self._bytes.setdefault(sizes, running.whole_parts)
+        noted = running.journal.entries
+        in_towers = {name: x for name, x in noted.items() if any(is_in(name, each) for each in self._towers)}
+        first = self._bytes.setdefault(sizes, (running.whole_parts, running.split_bytes, in_towers))
+        self._whole_parts, self._split_bytes, self._noted = first[0], first[1], first[2] | noted
         self._warn()
-        self.warn_of_gathers(self._noted, self.anatomy.layers)
+        blocks = {name: block for tower in self._towers.values() for name, block in tower.blocks.items()}
+        self.warn_of_gathers(noted, self.anatomy.layers | blocks)
 
     def _give_up_shards(self, running: Pass, error: NeedsWholeTensors) -> None:
         if not any(self._keeps_shards) or any(is_in(error.name, layer) for layer in self.anatomy.layers):
@@ -356,5 +364,9 @@ class ParallelModel(SplitModel):
         stock = stock_behind(attention_name(self.anatomy.config))
         how = replace(self.how, preferred=kernel_named(stock))
         settings |= {"planner": self.planner, "how": how, "memory": self.memory, "parted": self.parted}
+        if self._towers:  # the text is embedded before the trunk sees it
+            main = main_input(kwargs)
+            settings |= {"towers": self._towers, "regroups": True}
+            settings["size"] = None if main is None else tuple(main.shape[:2])
         settings["journal"] = Journal(self.survey.modules)
         return Pass(anatomy=self.anatomy, mesh=mesh, implementation=stock, **settings)

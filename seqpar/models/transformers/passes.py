@@ -9,7 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seqpar._compat.torch import CALL_OVERRIDE, CHILDREN_TABLE, children_table, group_of_one, saved_tensor_hooks
+from seqpar._compat.torch import (
+    CALL_OVERRIDE,
+    CHILDREN_TABLE,
+    children_table,
+    group_of_one,
+    own_call,
+    saved_tensor_hooks,
+)
 from seqpar._compat.tracing import module_behind
 from seqpar._compat.transformers import recordable_outputs
 from seqpar._runtime.changes import Changes
@@ -26,11 +33,9 @@ from seqpar.models.blocks import with_styles
 from seqpar.models.placement import Placement
 from seqpar.models.plan import is_in
 from seqpar.models.shapes import ShapeOnly, Spec
-from seqpar.models.tensor.journal import Journal
 from seqpar.models.tensor.recipes import in_checkpoint
 from seqpar.models.tensor.split import SplitTensor, made_whole, split_in
 from seqpar.models.transformers import batch, budget, masks
-from seqpar.models.transformers.anatomy import Anatomy
 from seqpar.models.transformers.dispatch import needed
 from seqpar.models.transformers.generation.cache import CannotSplit
 from seqpar.models.transformers.interface import SPARE_MASK, attend_gathered, current
@@ -44,6 +49,7 @@ from seqpar.models.transformers.packing import is_packed
 from seqpar.models.transformers.saving import Saver, records_inside
 from seqpar.models.transformers.sharing import Sharing
 from seqpar.models.transformers.targets import Chosen
+from seqpar.models.transformers.towers.passes import TowersPass
 from seqpar.models.verify.footprint import scaled
 from seqpar.models.verify.trace import Tracer
 from seqpar.models.verify.verdicts import Verdict
@@ -53,8 +59,7 @@ _EMPTY_MODULE = vars(nn.Module())
 
 
 @dataclass(eq=False, kw_only=True)
-class Pass(PackedPass):
-    anatomy: Anatomy
+class Pass(PackedPass, TowersPass):
     implementation: str  # of the attention that the model would use alone
     starts: Tensor | None = None  # of the documents in cu_seq_lens
     likely_starts: Tensor | None = None  # a ring is balanced for these
@@ -62,8 +67,6 @@ class Pass(PackedPass):
     saver: Saver | None = None  # with "auto", from the first layer on
     _is_recorded: bool = False
     reads_padding: bool = True  # the caller may read the outputs at padded places
-    # The bytes of whole tensors that each part with no split tokens made; under "", those of code on split tensors.
-    whole_parts: dict[str, int] = field(default_factory=dict)
     _layouts: dict[tuple[int, int], Layout] = field(default_factory=dict)
     _described: dict[Layout, tuple[Layout, Layout]] = field(default_factory=dict)
     _real: Tensor | None = None  # the tokens that are no padding
@@ -83,6 +86,7 @@ class Pass(PackedPass):
                     changes.set(stack, key, _StandIn(layer, partial(self._call_layer, place, name)))
                 for name, part in self.anatomy.parts.items():
                     changes.around_call(part, self._call_part, name, part, vars(part).get(CALL_OVERRIDE))
+                self._keep_abreast(changes, {name: own_call(part) for name, part in self.anatomy.parts.items()})
                 yield
         finally:
             current.reset(token)
@@ -177,6 +181,7 @@ class Pass(PackedPass):
         return x if x.shape[shard.dim] == shard.outer * layout.seq_len else self.split(x, shard.under(layout))
 
     def _call_layer(self, place: int, name: str, layer: nn.Module, args: tuple, kwargs: dict) -> Any:
+        args, kwargs = self._at_a_layer(args, kwargs) if self.before_layers else (args, kwargs)
         hidden = args[0] if args else kwargs["hidden_states"]
         dim = (self.size and token_dim(hidden, *self.size)) or hidden.ndim - 2
         layout, stock = self.layout_for(*hidden.shape[dim - 1 : dim + 1]), (args, kwargs)
@@ -253,6 +258,8 @@ class Pass(PackedPass):
             facts.append(each)
         found = budget.budget_of(self.anatomy, facts, hidden, self.has_labels, torch.is_grad_enabled())
         found = replace(found, rows=1) if self.packing is not None and layout is self.packing.layout else found
+        if self.mesh.device.type == "cpu":  # a device counts what is in use itself
+            found = replace(found, held=self.kept_by_towers)
         return budget.choice_for(self.memory, found, self.anatomy.model, layout.seq_len, self.mesh)
 
     def _call_part(
@@ -269,7 +276,10 @@ class Pass(PackedPass):
         if layout is None and self.size and any(x.shape[:2] in (self.size, (1, self.size[1])) for x in tensors):
             layout = self.layout_for(*self.size)
         # A checkpoint around the part would run it again after the pass, without this.
-        if layout is None or not self.keeps_shards[not self.in_trunk] or saved_tensor_hooks() != self._hooks:
+        is_in_a_checkpoint = saved_tensor_hooks() != self._hooks
+        if self._is_for_a_tower(name, layout is not None) and not is_in_a_checkpoint:
+            return self._call_tower(name, call, args, kwargs)
+        if layout is None or not self.keeps_shards[not self.in_trunk] or is_in_a_checkpoint:
             return self._call_unsplit(name, call, args, kwargs)
 
         def as_it_is() -> Changes:
@@ -300,18 +310,6 @@ class Pass(PackedPass):
             return self._logits(part, call, placed, args[0].shape[:2])
         with self.saver.around_part(part, placed.verdict) if self.saver and self.in_trunk else Changes():
             return self._run(part, call, *placed)
-
-    def _call_unsplit(self, name: str, call: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-        """Call a part that gets none of the sequence's tokens, such as a vision tower, and count what it makes."""
-        with self._counted("" if split_in((args, kwargs)) else name):
-            return call(*args, **kwargs)
-
-    @contextmanager
-    def _counted(self, name: str) -> Iterator[None]:
-        counter = Journal({})
-        with counter if self.journal.is_new and not self.is_dry else nullcontext():
-            yield
-        self.whole_parts[name] = self.whole_parts.get(name, 0) + counter.whole
 
     def _is_the_head(self, part: nn.Module, verdict: Verdict, args: tuple, kwargs: dict) -> bool:
         output_layer = self.has_labels and not self.in_trunk and self.anatomy.model.get_output_embeddings()

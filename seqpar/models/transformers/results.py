@@ -18,6 +18,8 @@ from seqpar.models.withheld import Withheld, with_value
 LOSS = "seqpar_loss"
 # The keywords that parallelize adds to forward.
 _KEYWORDS = "return_shards", "return_log_probs", "return_logits", "return_entropy", LOSS, SKIPS_PADDING, SCORED
+# Beside a loss, the outputs whose names start so stay split until something reads them.
+_MEDIA = "image_", "video_", "audio_", "vision_"
 _NO_LOGITS = (
     "With labels, a parallelized model computes its loss in tiles and makes no logits. Pass return_logits=True for "
     "all of them, return_shards=True for this rank's, or return_log_probs=True for the labels' log-probabilities."
@@ -53,7 +55,14 @@ def result(output: Any, running: Pass, kwargs: dict[str, Any]) -> Any:
             output[name] = with_tensors(output[name], [_shard(x, running) for x in tensors_in(output[name])])
     elif is_unused and running.scored and not kwargs.get("return_logits"):
         output = with_value(output, "logits", Withheld(_NO_LOGITS))
-    return made_whole(output)
+    is_for_a_loss = running.has_labels or kwargs.get("return_shards") or SCORED in kwargs
+    features = {name: x for name, x in output.items() if is_for_a_loss and name.startswith(_MEDIA)}
+    for name in features:
+        output = with_value(output, name, None)
+    output = made_whole(output)
+    for name, x in features.items():
+        output = with_value(output, name, x)
+    return output
 
 
 def _shard(x: Tensor, running: Pass) -> Tensor:

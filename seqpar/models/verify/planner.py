@@ -178,10 +178,10 @@ class Planner:
             entries |= {joined(name, path): entry for path, entry in inside.items()}
         return Plan(entries, self.whole_share())
 
-    def whole_share(self, beside: int = 0) -> float:
-        """Return the share of the bytes that is not split, with `beside` more bytes of that kind."""
+    def whole_share(self, beside: int = 0, split: int = 0) -> float:
+        """Return the share of the bytes that is not split, with `beside` more of that kind and `split` of the other."""
         sizes = {name: sum(verdict.whole.bytes_made.values()) for name, verdict in self.latest.items()}
-        whole = total = beside
+        whole, total = beside, beside + split
         for name, verdict in self.latest.items():
             # A trace that failed has seen only a part, so the largest of its siblings stands for it.
             siblings = [size for other, size in sizes.items() if other.rpartition(".")[0] == name.rpartition(".")[0]]

@@ -56,7 +56,8 @@ def check(
     dropout. They keep its training mode, and what `parallelize` or `wrap` was told.
 
     Args:
-        model: A Hugging Face model gets random tokens, and one of diffusers random latents. Any other module is called
+        model: A Hugging Face model gets random tokens, with images, videos and sounds if it takes
+            them, and one of diffusers random latents. Any other module is called
             on `example`: with `layout=` if it takes that, else through `wrap`.
         example: A whole input. For a model of transformers or diffusers, it may be a batch of your own, by name.
         seq_dims: With it, or for a model that `auto_parallelize` returned, that path is checked, at an even and an odd
@@ -95,7 +96,7 @@ def check(
                 if isinstance(example, Tensor)
                 else _text_pairs(whole, length, mesh)
                 if example is None
-                else [_given_pair(whole, example, mesh)]
+                else [_given_pair("yours", split_twin(whole, mesh), whole, example, mesh)]
             )
         except SeqparError as error:
             return Report([Row("any", "refused", detail=str(error))])
@@ -118,6 +119,7 @@ def _layouts(rows: int, length: int, mesh: Mesh) -> dict[str, Layout]:
 def _text_pairs(whole: Any, length: int, mesh: Mesh) -> Iterator[tuple[str, Pair, Layout]]:
     from seqpar.models.transformers.mixers import has_mixers
     from seqpar.models.transformers.samples import ordinary_tokens
+    from seqpar.tools.check import media
 
     accepted = inspect.signature(whole.forward).parameters
     if "input_ids" not in accepted and not hasattr(whole, "get_base_model"):
@@ -151,10 +153,12 @@ def _text_pairs(whole: Any, length: int, mesh: Mesh) -> Iterator[tuple[str, Pair
             Pair(split, whole, partial(_text_loss, split, batch, real), partial(_text_loss, whole, batch, real)),
             layout,
         )
+    for name, batch in media.Maker(whole).batches().items():
+        yield _given_pair(name, split, whole, media.on(batch, mesh.device, next(whole.parameters()).dtype), mesh)
 
 
-def _given_pair(whole: Any, example: Mapping[str, Any], mesh: Mesh) -> tuple[str, Pair, Layout]:
-    split, batch = split_twin(whole, mesh), dict(example)
+def _given_pair(name: str, split: Any, whole: Any, example: Mapping[str, Any], mesh: Mesh) -> tuple[str, Pair, Layout]:
+    batch = dict(example)
     if hasattr(whole.config.get_text_config(), "use_cache"):
         batch["use_cache"] = False
     mask = batch.get("attention_mask")
@@ -162,7 +166,7 @@ def _given_pair(whole: Any, example: Mapping[str, Any], mesh: Mesh) -> tuple[str
     main = next((x for x in (real, batch.get("input_ids"), batch.get("inputs_embeds")) if x is not None), None)
     layout = Layout(1 if main is None else main.shape[1], padding_mask=real, mesh=mesh)
     return (
-        "yours",
+        name,
         Pair(split, whole, partial(_text_loss, split, batch, real), partial(_text_loss, whole, batch, real)),
         layout,
     )

@@ -5,6 +5,9 @@ from typing import Any
 
 HEADS, HEAD_SIZE, VOCAB, EXPERTS = 4, 16, 256, 4
 HIDDEN = HEADS * HEAD_SIZE
+# The side of a patch in pixels, and of an image in patches.
+PATCH, PATCHES = 4, 12
+_LISTS_OF_LAYERS = "fullatt_block_indexes deepstack_visual_indexes vision_feature_layers vision_feature_layer"
 
 _LAYERS = (
     "num_hidden_layers num_layers n_layer n_layers decoder_layers encoder_layers num_decoder_layers num_blocks depth"
@@ -87,6 +90,7 @@ def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
             )
         small[name] = value
     _reconcile(small)
+    _reconcile_towers(small)
     return small
 
 
@@ -130,3 +134,35 @@ def _reconcile(small: dict[str, Any]) -> None:
             rope[name] = rope[name][:pairs]
         if "mrope_section" in rope:
             rope["mrope_section"] = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
+
+
+def _reconcile_towers(small: dict[str, Any]) -> None:
+    """Make images a few small patches, and sounds short."""
+    if type(patch := small.get("patch_size")) is int and ("vocab_size" not in small or "image_size" in small):
+        small["patch_size"] = min(patch, PATCH)
+        if type(small.get("image_size")) is int:
+            small["image_size"] = small["patch_size"] * PATCHES
+        if type(small.get("window_size")) is int and small["window_size"] % patch == 0:
+            small["window_size"] = small["patch_size"] * min(small["window_size"] // patch, 4)
+    if "num_mel_bins" in small and "max_source_positions" in small:
+        small["max_source_positions"] = min(small["max_source_positions"], 24)
+    for name in _LISTS_OF_LAYERS.split():
+        if isinstance(small.get(name), list | tuple):
+            small[name] = list(dict.fromkeys(max(min(x, 1), -2) for x in small[name] if type(x) is int))
+    if isinstance(sight := small.get("vision_config"), dict) and isinstance(text := small.get("text_config"), dict):
+        # Models with three axes of positions have a default for their shares that fits only the real size of a head.
+        if "spatial_merge_size" in sight and "rope_type" in (rope := text.get("rope_parameters") or {}):
+            rope.setdefault("mrope_section", [])
+            _reconcile(text)
+    for name in small.keys() & {"text_hidden_size", "vision_output_dim", "projector_input_dim", "projector_output_dim"}:
+        small[name] = small[name] and min(small[name], HIDDEN)
+    if "pixel_shuffle_ratio" in small:  # its projector takes the tower's output as `intermediate_size`
+        small["intermediate_size"] = int(HIDDEN / small["pixel_shuffle_ratio"] ** 2)
+    if "projector_patch_to_query_dict" in small:
+        small["projector_patch_to_query_dict"] = {PATCHES**2: 8}
+        small["max_value_projector_patch_to_query_dict"] = 8
+    if "mm_tokens_per_image" in small:
+        small["mm_tokens_per_image"] = min(small["mm_tokens_per_image"], 4)
+    if "image_grid_pinpoints" in small:
+        side = PATCH * PATCHES
+        small["image_grid_pinpoints"] = [[side, 2 * side], [2 * side, side]]

@@ -65,6 +65,7 @@ def _has_weights(folder: Path) -> bool:
 def _model_class(config: Any) -> Any:
     named = getattr(transformers, (config.architectures or [""])[0], None)
     mappings = (
+        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
         transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
         transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
         transformers.MODEL_FOR_MASKED_LM_MAPPING,
