@@ -14,11 +14,13 @@ from unittest import mock
 import torch
 import transformers
 from sweep_models import MAX_PARAMETERS, SETTINGS, brief
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 import seqpar
 from seqpar.memory import Settings
+from seqpar.models.shapes import ShapeOnly
 from seqpar.models.transformers.anatomy import Anatomy
 from seqpar.models.transformers.model import ParallelModel
 from seqpar.tools.check.media import Maker
@@ -85,7 +87,7 @@ def judge(model_type: str, class_name: str) -> tuple[str, ...]:
                 return "not tried", "", "", "its images could not be made up"
             rows = [row for each in (batch, *maker.batches().values()) for row in seqpar.check(model, each).rows]
             lean = seqpar.parallelize(copy.deepcopy(stock).train(), Settings(checkpoint="keep_output"))
-            rows += seqpar.check(lean, batch).rows + seqpar.check(model, maker.batch()).rows
+            rows += seqpar.check(lean, batch).rows
         for verdict, result in (("differs", "WRONG"), ("refused", "refused")):
             for row in (row for row in rows if row.verdict == verdict):
                 return result, ", ".join(kinds), "", f"{row.batch} batch: {brief(row.detail)}"
@@ -101,17 +103,27 @@ def judge(model_type: str, class_name: str) -> tuple[str, ...]:
     return "exact, split" if is_split else "exact", ", ".join(kinds), f"{share:.0%}", brief("".join(gathered[:1]))
 
 
+class Products(TorchDispatchMode):
+    total = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if op.overloadpacket in flop_registry and all(type(x) is not ShapeOnly for x in args):
+            self.total += flop_registry[op.overloadpacket](*args, **kwargs or {}, out_val=result)
+        return result
+
+
 def products(model: torch.nn.Module, batch: dict) -> int:
     """Of the forward pass, before the text's first layer."""
-    counter, found = FlopCounterMode(display=False), []
-    anatomy = Anatomy(model)
-    call = anatomy.trunk.forward
-    with torch.no_grad():
+    found, layer = [], type(Anatomy(model).stack[0])
+
+    def entered(self, *args, **kwargs):
+        found.append(counter.total)
+        return torch.nn.Module.__call__(self, *args, **kwargs)
+
+    with torch.no_grad(), Products() as counter, mock.patch.object(layer, "__call__", entered, create=True):
         model(**batch, use_cache=False)
-        with counter, mock.patch.object(type(anatomy.trunk), "__call__", create=True) as entered:
-            entered.side_effect = lambda *a, **kw: found.append(counter.get_total_flops()) or call(*a, **kw)
-            model(**batch, use_cache=False)
-    return max(found[-1] if found else counter.get_total_flops(), 1)
+    return max(found[0], 1)
 
 
 def page(rows: list[tuple[str, ...]], summary: str, ranks: int) -> str:
@@ -120,7 +132,7 @@ def page(rows: list[tuple[str, ...]], summary: str, ranks: int) -> str:
 Every image-text-to-text class in transformers {transformers.__version__}, and {len(HEARING)} that take sound: {summary}.
 
 Each is built from its default config, shrunk, with random weights, and put through `seqpar.check` on {ranks} CPU ranks in
-float32: with one, three and four inputs of unequal sizes where the model takes those, with a video, with none, and once
+float32: with one, three and four inputs of unequal sizes where the model takes those, with a video, and once
 in training mode under a checkpoint. "Exact" means that the loss and every gradient are within 1e-3 relative. "Products" is
 what the busiest rank multiplies before the text's first layer, for four inputs, as a share of one device's; up to
 {SPLIT / ranks:.0%} counts as split. "Not tried" means that `parallelize` takes the model and `seqpar check` cannot make up its

@@ -347,3 +347,13 @@ def ddp_awaits_every_weight() -> bool:
     """Return whether this is a forward pass of DistributedDataParallel, whose backward must reach all weights."""
     ddp = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
     return ddp is not None and ddp.require_backward_grad_sync and not ddp.find_unused_parameters
+
+
+def fsdp_ranks(module: Any) -> set[int]:
+    """Return the ranks with which FSDP shares the module's weights; none if it is no unit of FSDP's."""
+    if hasattr(type(module), "_get_fsdp_state"):
+        state = module._get_fsdp_state()
+        groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+        return {rank for group in groups for rank in group.mesh_info.mesh.mesh.flatten().tolist()}
+    is_of_the_first_kind = "_fsdp_wrapped_module" in vars(module)[CHILDREN_TABLE]
+    return set(torch.distributed.get_process_group_ranks(module.process_group)) if is_of_the_first_kind else set()

@@ -46,7 +46,9 @@ class Spread(NamedTuple):
 
     def coarser(self, by: int) -> "Spread":
         """Return the nearest holdings in which each `by` tokens count as one: a group goes where its middle is."""
-        runs = ([range(*((edge + (by - 1) // 2) // by for edge in (x.start, x.stop))) for x in own] for own in self.runs)
+        runs = (
+            [range(*((edge + (by - 1) // 2) // by for edge in (x.start, x.stop))) for x in own] for own in self.runs
+        )
         return Spread(self.length // by, tuple(map(joined, runs)))
 
     def held_before(self, token: int, rank: int) -> int:

@@ -96,7 +96,11 @@ def _selection(runner: Any, x: SplitTensor, index: Any) -> _Selection | None:
     places = list(np.unravel_index(numbers, first))
     if x.placement.sequence == PACKED:
         packing, needed = runner.packing, torch.zeros(math.prod(first), dtype=torch.bool, device="cpu")
-        if (dim, dims) != (1, 2) or packing.shares or not packing.has_all(needed.index_fill(0, picked.flatten(), True).view(first)):
+        if (
+            (dim, dims) != (1, 2)
+            or packing.shares
+            or not packing.has_all(needed.index_fill(0, picked.flatten(), True).view(first))
+        ):
             return None
         places, held = [np.zeros_like(numbers), packing.row.places[numbers]], tuple(runs_by_rank(packing.layout))
     else:

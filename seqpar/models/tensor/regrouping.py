@@ -41,6 +41,8 @@ def regrouped(x: SplitTensor, placement: Placement) -> SplitTensor:
 
 def instead(runner: Any, func: Any, args: tuple, kwargs: dict) -> Any:
     """Return the result of a call that has no program, or NotImplemented if it needs all tokens after all."""
+    if func in _TAKE_SIZES and (sizes := _as_numbers(given := (args[1:], kwargs))) is not given:
+        return func(args[0], *sizes[0], **sizes[1])
     if func in _BY_PLACE and (result := _BY_PLACE[func](runner, *args, **kwargs)) is not NotImplemented:
         return result
     found = [x for x in tensors_in((args, kwargs)) if _can_regroup(x)]
@@ -59,6 +61,18 @@ def instead(runner: Any, func: Any, args: tuple, kwargs: dict) -> Any:
             result = runner.call(func, (), args, kwargs)
             return x if program.changed and result is moved[id(x)] else result
     return NotImplemented
+
+
+def _as_numbers(tree: Any) -> Any:
+    """Return `tree` with a number in the place of each tensor that is a size, since a program needs its value."""
+
+    def number(x: Any) -> Any:
+        if isinstance(x, slice):
+            parts = x.start, x.stop, x.step
+            return x if (numbers := _as_numbers(parts)) is parts else slice(*numbers)
+        return int(x) if type(x) is Tensor and not x.ndim and x.dtype in (torch.int32, torch.int64) else x
+
+    return mapped(number, tree, (Tensor, slice))
 
 
 def _can_regroup(x: Any) -> bool:
@@ -125,7 +139,9 @@ def joined(func: Callable[..., Any], runner: Any, tensors: Any, dim: int = 0, **
     if all(owner is None or x.placement.dim == dim for x, owner in zip(tensors, owners, strict=True)):
         return NotImplemented
     pairs = zip(tensors, owners, strict=True)
-    return torch.cat([x if owner is None else regrouped(x, x.placement.at_its_owner(dim, x.shape[dim])) for x, owner in pairs], dim)
+    return torch.cat(
+        [x if owner is None else regrouped(x, x.placement.at_its_owner(dim, x.shape[dim])) for x, owner in pairs], dim
+    )
 
 
 def new_zeros(runner: Any, x: SplitTensor, *sizes: Any, **options: Any) -> Any:
@@ -138,6 +154,8 @@ def new_zeros(runner: Any, x: SplitTensor, *sizes: Any, **options: Any) -> Any:
     return runner.split(shard_of(x).new_zeros(placed.local_shape(sizes, runner.mesh.sp_rank), **options), placed)
 
 
+_TAKE_SIZES = {torch.split, torch.reshape, torch.narrow}
+_TAKE_SIZES |= {getattr(Tensor, name) for name in "__getitem__ split view reshape narrow unflatten expand".split()}
 _BY_PLACE: dict[Any, Callable[..., Any]] = {
     Tensor.__getitem__: _getitem,
     Tensor.__setitem__: indexing.put,

@@ -159,7 +159,10 @@ def _pictures(config: Any, part: Any, kind: str, count: int, accepted: Any) -> I
             positions = torch.stack([places % (width // step), places // (width // step)], -1)
             positions = positions.where((places < areas[:, None] // step**2)[..., None], -1)
             beside = {f"{kind}_position_ids": positions.repeat_interleave(frames, 0)}
-            yield (count * frames, most, size), beside | {"num_frames_per_video": torch.full([count], frames)} if frames > 1 else beside
+            yield (
+                (count * frames, most, size),
+                beside | {"num_frames_per_video": torch.full([count], frames)} if frames > 1 else beside,
+            )
             yield (count, frames, most, size), {f"{kind}_position_ids": positions[:, None].repeat(1, frames, 1, 1)}
     if "spatial_shapes" in accepted and kind == "image":
         yield (count, most, flat), {"spatial_shapes": sizes, "pixel_attention_mask": real.int()}

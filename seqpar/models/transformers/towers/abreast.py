@@ -12,15 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from seqpar._compat.deepspeed import is_reduced_by_zero
-from seqpar._compat.torch import ddp_awaits_every_weight
+from seqpar._compat.deepspeed import is_partitioned, is_reduced_by_zero
+from seqpar._compat.torch import ddp_awaits_every_weight, fsdp_ranks
 from seqpar._runtime.agreement import Summary, agree, share
 from seqpar.mesh import Mesh
 from seqpar.models.arguments import tensors_in, with_tensors
 from seqpar.models.shapes import Spec
 from seqpar.models.tensor.split import made_whole, shard_of
 from seqpar.models.transformers.anatomy import Anatomy
-from seqpar.models.weights import is_shared_with_other_groups
 
 Run = Callable[[str, tuple, dict], Any]
 
@@ -52,9 +51,7 @@ class Abreast:
     def __init__(self, anatomy: Anatomy, mesh: Mesh, run: Run) -> None:
         self.anatomy, self.mesh, self.run = anatomy, mesh, run
         self.order = [*anatomy.towers, *(name for name in anatomy.parts if name not in anatomy.towers)]
-        modules = [anatomy.model, *anatomy.spine(), *(x for t in anatomy.towers.values() for x in t.modules())]
-        is_reduced = torch.is_grad_enabled() and any(map(is_reduced_by_zero, self._weights(anatomy.towers)))
-        self.meets = is_shared_with_other_groups(modules, mesh) or (is_reduced and dist.get_world_size() > mesh.sp_size)
+        self.meets = dist.get_world_size() > mesh.sp_size and self._engine_spans_groups()
         self._called: set[str] = set()
         self._zeros: list[Tensor] = []
         self._differ = False
@@ -84,6 +81,13 @@ class Abreast:
             return hidden
         return hidden + torch.stack([x.to(hidden.dtype) for x in self._zeros]).sum() if self._zeros else hidden
 
+    def _engine_spans_groups(self) -> bool:
+        anatomy, own = self.anatomy, set(dist.get_process_group_ranks(self.mesh.sp_group))
+        modules = [anatomy.model, *anatomy.spine(), anatomy.stack[0], *anatomy.towers.values()]
+        if any(is_partitioned(module) or fsdp_ranks(module) - own for module in modules):
+            return True
+        return torch.is_grad_enabled() and any(map(is_reduced_by_zero, self._weights(anatomy.towers)))
+
     def _wait_for(self, number: int, given: Any) -> None:
         """Return once no group wants an earlier part than this one."""
         while True:
@@ -104,7 +108,11 @@ class Abreast:
     def _filled(self, x: Tensor | _Zeros) -> Tensor:
         if isinstance(x, Tensor):
             return x.to(self.mesh.device)
-        return torch.zeros((), dtype=x.dtype, device=self.mesh.device, requires_grad=x.requires_grad).expand(x.shape).clone()
+        return (
+            torch.zeros((), dtype=x.dtype, device=self.mesh.device, requires_grad=x.requires_grad)
+            .expand(x.shape)
+            .clone()
+        )
 
     def _reach(self, tensors: Iterable[Tensor]) -> None:
         if torch.is_grad_enabled() and (learning := [x for x in map(shard_of, tensors) if x.requires_grad]):
@@ -122,7 +130,9 @@ class Abreast:
 def _hollow(given: Any) -> tuple[Any, list[Tensor | _Zeros]]:
     """Return a call's arguments in a form that can be sent: sizes and masks as they are, and no pixels."""
     found = [
-        _Zeros(tuple(x.shape), x.dtype, x.requires_grad) if x.is_floating_point() and x.ndim > 1 else made_whole(x).detach().cpu()
+        _Zeros(tuple(x.shape), x.dtype, x.requires_grad)
+        if x.is_floating_point() and x.ndim > 1
+        else made_whole(x).detach().cpu()
         for x in tensors_in(given)
     ]
     return with_tensors(given, [torch.empty(0, device="cpu")] * len(found)), found

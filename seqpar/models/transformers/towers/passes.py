@@ -77,7 +77,9 @@ class TowersPass(Dispatcher):
         tower, memory = self.towers[name], self.memory
         styles = styles_in(tower.module, name, self.planner.overrides)
         if self.mesh.sp_size > 1 and styles.get("") == "gather":
-            return self._call_unsplit(name, partial(call_as_styled, self, name, tower.module, "gather", call), args, kwargs)
+            return self._call_unsplit(
+                name, partial(call_as_styled, self, name, tower.module, "gather", call), args, kwargs
+            )
         # Some models hand their tower all their keywords, and so the edges of the text's documents.
         kwargs = {key: x for key, x in kwargs.items() if key not in EDGES or not any(x is y for y in self._edges)}
         # ZeRO-3 gathers weights again for a recomputation, so all groups have to make the same.

@@ -150,4 +150,6 @@ class _TowerPass(BlockPass):
 
     def _lead(self, given: Any) -> Tensor | None:
         found = (x for x in tensors_in(given) if x.ndim > 1 and x.dtype.is_floating_point and x.shape.numel())
-        return next((x for x in found if not isinstance(x, nn.Parameter)), None) if self.runner.mesh.sp_size > 1 else None
+        return (
+            next((x for x in found if not isinstance(x, nn.Parameter)), None) if self.runner.mesh.sp_size > 1 else None
+        )
