@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="rank the ways to train on this length (default: a run's own)",
     )
     add("--longest", action="store_true", help="find the longest length, even for a run that has one")
+    add("--image-share", type=_share, default=0.0, metavar="SHARE", help="of the tokens, that stand for images")
     add("--top", type=positive, default=4, metavar="N", help="choices to show (default: 4)")
     add("--output", type=Path, metavar="FILE", help="write the first choice here, as a run for `seqpar train`")
     add("--json", action="store_true", help="print JSON in place of the tables")
@@ -77,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
     if seq_len is not None and not 2 <= seq_len <= (limit or seq_len):
         raise SeqparError(f"The length {seq_len} is outside the model's, which is 2 to {limit or 'any'}. Use another.")
     with fake_job(cluster.devices):
-        planner = Search(config, architecture, cluster)
+        planner = Search(config, architecture, cluster, args.image_share)
         if seq_len is None:
             found = (planner.longest(name, limit) for name in planner.memory_settings()[1:])
             options = [option for option in found if option is not None]
@@ -122,6 +123,12 @@ def run(args: argparse.Namespace) -> int:
         f"{'' if args.cpu else ' (the published rates of cuDNN)'}, {args.node_link:g} GB/s within a "
         f"node of {cluster.per_node}, {args.network:g} GB/s between nodes and {args.host_link:g} GB/s to the host."
     )
+    if planner.tracer.tower is not None:
+        console.print(
+            "The vision tower is counted from its sizes, and is taken to recompute its blocks if anything does."
+        )
+    elif hasattr(architecture, "vision_config"):
+        console.print("This plan is for text alone. For data with images or videos, pass --image-share, such as 0.9.")
     if config.train.liger:
         console.print("Liger's kernels are counted as transformers' own, which keep as much or more.")
     if planner.clock.recurrences:

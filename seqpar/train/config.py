@@ -148,6 +148,10 @@ class Model(Section):
     quantize: Literal["nf4", "int8"] | None = Field(
         default=None, description="Hold the blocks' frozen weights in 4 or 8 bits, through bitsandbytes."
     )
+    tower: Literal["frozen", "projector", "trained"] = Field(
+        default="frozen",
+        description="With images: `trained` lets the vision tower learn, and `projector` only its end.",
+    )
 
     @model_validator(mode="after")
     def _trains_something(self) -> Self:
@@ -213,6 +217,15 @@ class Data(Section):
         description="`keep` reads a special token's name as that token, and `text` spells it out. By default it is "
         "spelled out, and data that seems to have been through a chat template is refused.",
     )
+    media_root: Text | None = Field(
+        default=None,
+        description="Where the paths of images and videos start. By default, beside the data file, or here.",
+    )
+    fetch_urls: bool = Field(default=False, description="Download the images and videos that the data names by a URL.")
+    image_options: Keywords = Field(
+        default={}, description="For the model's image processor, such as `{size: {longest_edge: 1024}}`."
+    )
+    video_options: Keywords = Field(default={}, description="For its video processor, such as `{fps: 1}`.")
     seq_len: Length = Field(ge=2, description="Tokens per sequence: a number, or one such as `128k` or `1m`.")
     too_long: Literal["truncate", "skip", "refuse", "split"] = Field(
         default="truncate", description="What becomes of a prompt with its answer, or a chat, beyond `seq_len`."
@@ -228,7 +241,7 @@ class Data(Section):
     eval_fraction: float = Field(default=0.0, ge=0, lt=1, description="Hold out this share of sequences, from the end.")
     cache: Text | None = Field(default=None, description="The folder for tokenised data. By default, `OUTPUT/tokens`.")
     workers: PositiveInt | None = Field(
-        default=None, description="Processes that tokenise. By default, one for each core, up to 16."
+        default=None, description="Processes that tokenise, or load a rank's images. By default, by the cores."
     )
 
     @property
@@ -305,6 +318,9 @@ class Train(Section):
     optimizer: OptimizerName = Field(default="adamw", description="From torch, transformers or bitsandbytes.")
     optimizer_options: Keywords = Field(default={}, description="Its other arguments, such as `{momentum: 0.9}`.")
     lr: NonNegativeFloat = Field(default=1e-4, description="The peak learning rate.")
+    tower_lr: NonNegativeFloat | None = Field(
+        default=None, description="The peak rate of what `model.tower` trains. By default, `lr`."
+    )
     warmup_steps: NonNegativeInt = Field(default=0, description="Steps over which the learning rate rises to `lr`.")
     warmup_ratio: float = Field(default=0.0, ge=0, le=1, description="Instead of `warmup_steps`: a share of the run.")
     schedule: ScheduleName = Field(default="constant", description="How the learning rate decays after the warm-up.")
@@ -435,6 +451,14 @@ class Config(Section):
     def _keeps_pairs_whole(self) -> Self:
         if self.dpo is not None and self.data.too_long == "split":
             raise ValueError("data.too_long=split would part a pair's answers from its prompt. Use truncate or skip.")
+        return self
+
+    @model_validator(mode="after")
+    def _trains_the_tower(self) -> Self:
+        if self.train.tower_lr is not None and self.model.tower == "frozen":
+            raise ValueError("train.tower_lr does nothing while the tower is frozen. Set model.tower=trained.")
+        if self.train.tower_lr is not None and not self.train.lr:
+            raise ValueError("train.tower_lr follows the schedule of train.lr, which is 0. Raise train.lr.")
         return self
 
     @property

@@ -188,7 +188,7 @@ def _describe(folder: Path, weights: Weights, tokenizer: Any, dtype: torch.dtype
     architecture.save_pretrained(folder)
     # Not save_pretrained, which refuses settings that many published models have, and would do so after the last step.
     weights.model.generation_config.to_json_file(folder / "generation_config.json")
-    for name, content in weights.processor_files.items():
+    for name, content in weights.processor_files.items() if weights.processor is None else ():
         (folder / name).write_bytes(content)
     _save_tokenizer(folder, tokenizer, weights)
 
@@ -201,6 +201,9 @@ def _save_tokenizer(folder: Path, tokenizer: Any, weights: Weights) -> None:
     tokenizer.model_max_length = max(tokenizer.model_max_length, longest)  # it truncates prompts to this
     try:
         tokenizer.save_pretrained(folder)
+        if (processor := copy.copy(weights.processor)) is not None:
+            processor.tokenizer = tokenizer
+            processor.save_pretrained(folder)
     except Exception as error:  # the tokenizers library raises a bare Exception on a full disk
         raise OSError(error) from None
 

@@ -88,16 +88,20 @@ def load_tokenizer(model: Model) -> Any:
     return tokenizer
 
 
-def auto_class(architecture: Any) -> Any:
+def auto_class(architecture: Any, *, with_images: bool = False) -> Any:
+    """A model that takes images may also have a class for its text alone."""
     kind = type(architecture)
-    takes_images = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and kind not in MODEL_FOR_CAUSAL_LM_MAPPING
+    takes_images = with_images or (
+        kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and kind not in MODEL_FOR_CAUSAL_LM_MAPPING
+    )
     return AutoModelForImageTextToText if takes_images else AutoModelForCausalLM
 
 
-def build_skeleton(model: Model, architecture: Any) -> Any:
+def build_skeleton(model: Model, architecture: Any, *, with_images: bool = False) -> Any:
     """The model on the meta device."""
     with opening("architecture", "model.name", model.name), torch.device("meta"):
-        return auto_class(architecture).from_config(
+        with_images = with_images or (model.tower != "frozen" and architecture.get_text_config() is not architecture)
+        return auto_class(architecture, with_images=with_images).from_config(
             copy.deepcopy(architecture), dtype=torch.float32, trust_remote_code=model.trust_remote_code
         )
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
-import torch
 import torch.distributed as dist
 
 from seqpar._runtime.agreement import Summary, agree, peers_alive
+from seqpar._runtime.world import local_ranks
 from seqpar.collectives.traffic import counted
 from seqpar.errors import SeqparError
 from seqpar.mesh import init
@@ -21,22 +21,31 @@ from seqpar.train.checkpoints import Position, Saved
 from seqpar.train.config import Config
 from seqpar.train.context.in_a_run import add_evaluation, passages_of
 from seqpar.train.data.cache import VERSION, Tokeniser, released_digests
+from seqpar.train.data.media.loader import Loader
+from seqpar.train.data.media.processing import Processing
 from seqpar.train.data.rows import Mix
+from seqpar.train.data.workers import Workers
 from seqpar.train.engines import choose_engine
 from seqpar.train.engines.expert_parallel import check_experts
 from seqpar.train.export import export
 from seqpar.train.loading import build_skeleton, load_architecture, load_tokenizer
-from seqpar.train.lora import add_lora, describe_lora
+from seqpar.train.lora import describe_lora
 from seqpar.train.output import EarlierRun, Output, config_of
 from seqpar.train.passes import Objective, evaluated_rows, evaluating, on_device, train_step
 from seqpar.train.preference import Preferences, without_dropout
-from seqpar.train.prepare import freeze, idle_modules, narrow_frozen_weights, split_model, use_liger
+from seqpar.train.prepare import choose_weights, narrow_frozen_weights, split_model, use_liger
 from seqpar.train.ranks import from_first, on_first, together
 from seqpar.train.resume_checks import architecture_facts, began_with_release, changes, check_inputs, training_changes
 from seqpar.train.schedules import Schedule
 from seqpar.train.trackers import Trackers, require_trackers
 from seqpar.train.watching import peak_memory, plot
 from seqpar.train.weights import Weights
+
+_TOWER = {
+    "frozen": "The vision tower and its projector stay as they are (model.tower)",
+    "projector": "The projector learns, and the vision tower stays as it is (model.tower)",
+    "trained": "The vision tower learns too (model.tower)",
+}
 
 
 class Run:
@@ -97,7 +106,7 @@ class Run:
         self.engine = together("choosing the engine", lambda: choose_engine(config, self.mesh))
         self._exit.callback(self.engine.close)
         self.inputs: dict[str, Any] = {"architecture": architecture_facts(self.architecture)}
-        self.model, self.weights = together("building the model", self._build)
+        self.model, self.weights = together("building the model", lambda: self._build(config.model.tower != "frozen"))
         assert self.tokenizer is not None  # refused, if at all, before the folder is made
         self._exit.callback(output.release)
         on_first("opening the output", output.claim)
@@ -106,6 +115,7 @@ class Run:
             raise SeqparError(f"Another job has just finished this run. Its model is in {output.final}.")
         self.earlier, saved = now, self._checkpoint()
 
+        has_media = self._take_media()
         self._check_vocabulary()
         self.passages = passages_of(config, self.data[1], self.tokenizer)
         self._check_lengths()
@@ -119,7 +129,9 @@ class Run:
         self.schedule = Schedule(config.train, self.rows.count, self.position)
         if config.train.epochs is not None:
             self.say(f"train.epochs={config.train.epochs:g} makes {self.schedule.steps:,} step(s)")
-        if idle := self.inputs["idle modules"]:
+        if has_media:
+            self.say(_TOWER[config.model.tower])
+        elif idle := self.inputs["idle modules"]:
             self.say(f"Text does not pass through {', '.join(idle)}, so those weights stay as they are")
         if config.model.lora is not None:
             self.say(describe_lora(self.model))
@@ -190,9 +202,9 @@ class Run:
             raise SeqparError(f"The checkpoint {saved.folder} resumes only with {needs}. Run it that way.")
         return saved
 
-    def _build(self) -> tuple[Any, Weights]:
+    def _build(self, with_images: bool) -> tuple[Any, Weights]:
         config, began = self.config, self.earlier.inputs if self.earlier else {}
-        model = build_skeleton(config.model, self.architecture)
+        model = build_skeleton(config.model, self.architecture, with_images=with_images)
         weights = Weights(config, self.architecture, model, self.mesh.device)
         if config.parallel.ep > 1:
             check_experts(model, config.parallel.ep, dist.get_world_size())
@@ -202,12 +214,29 @@ class Run:
             use_liger(model, self.mesh.device)
         # A checkpoint holds what was trained, so a run keeps the choices that it began with.
         self.inputs["adapts experts"] = reaches = began.get("adapts experts", not began)
-        if config.model.lora is not None:
-            add_lora(model, config.model.lora, getattr(torch, config.train.dtype), reaches_experts=reaches)
-        self.inputs["idle modules"] = began.get("idle modules", []) if began else idle_modules(model)
-        freeze(model, self.inputs["idle modules"])
+        idle = began.get("idle modules", []) if began else None
+        self.inputs["idle modules"] = choose_weights(
+            model, config, idle, with_images=with_images, reaches_experts=reaches
+        )
         narrow_frozen_weights(model, config, weights.stored)
         return split_model(model, config, self.mesh), weights
+
+    def _take_media(self) -> bool:
+        """Return whether the data has images. If so, the model is built with its towers, and the rows get loaders."""
+        config, mixes = self.config, list(filter(None, self.data))
+        if config.model.tower != "frozen" and not self.rows.has_media:
+            raise SeqparError(f"model.tower={config.model.tower}, but the data has no image or video. Leave it out.")
+        if not any(mix.has_media for mix in mixes):
+            return False
+        if config.model.tower == "frozen":
+            self.model, self.weights = together("building the model", lambda: self._build(with_images=True))
+        processing = Processing(config.model, config.data, self.tokenizer)
+        self.weights.processor = together("loading the processor", lambda: processing.processor)
+        workers = Workers(processing, config.data.workers, "load images", sharing=2 * local_ranks())
+        self._exit.callback(workers.close)
+        for mix in mixes:
+            mix.loader = Loader(mix.located, workers, self.model, self.mesh)
+        return True
 
     def _choose_objectives(self) -> None:
         config, (rows, held_out) = self.config, self.data
@@ -273,13 +302,16 @@ class Run:
     def _step(self, step: int) -> dict[str, Any]:
         before, start, last = self.position, time.perf_counter(), self.schedule.steps
         chosen = self.rows.order(self.config.train.seed, before.sequences, self.schedule.batch_size(before))
+        after = Position(step, before.sequences + len(chosen))
+        has_more = self.rows.loader is not None and step < last
+        then = self.rows.order(self.config.train.seed, after.sequences, self.schedule.batch_size(after) * has_more)
         with counted() as traffic:
-            means = train_step(self.engine, self.objective, chosen, step, self.schedule.rate(step))
+            means = train_step(self.engine, self.objective, chosen, step, self.schedule.rate(step), then)
         tokens, kept = self.rows.real_tokens(chosen), str(parallel_model_in(self.model).memory_choice)
         if self.config.memory.save == "auto" and kept not in self._memory_choices:
             self._memory_choices.add(kept)
             self.say(f"memory.save=auto chose: {kept}")
-        self.position = Position(step, before.sequences + len(chosen), before.tokens + tokens)
+        self.position = replace(after, tokens=before.tokens + tokens)
         metrics: dict[str, Any] = {
             "step": step,
             **means,
@@ -317,7 +349,7 @@ class Run:
             loss = math.nan
             if self.engine.is_finite():
                 with evaluating(self.model):
-                    loss = self.engine.infer(on_device(self.rows.batch([0]), self.mesh)).loss.item()
+                    loss = self.engine.infer(on_device(self.rows.inputs([0]), self.mesh)).loss.item()
             self._checked = self.position.step, from_first("checking the model", lambda: loss)
         if not math.isfinite(self._checked[1]):
             raise SeqparError(

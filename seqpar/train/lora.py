@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,12 +17,15 @@ from seqpar.train.config import Lora
 from seqpar.train.experts import MadeWeights, experts_in
 
 
-def add_lora(model: Any, lora: Lora, dtype: torch.dtype, *, reaches_experts: bool = True) -> None:
+def add_lora(
+    model: Any, lora: Lora, dtype: torch.dtype, *, reaches_experts: bool = True, towers: Sequence[nn.Module] = ()
+) -> None:
+    """Adapt the text's blocks, and the linear layers in `towers`."""
     from peft import LoraConfig, inject_adapter_in_model
 
     saved = saved_modules(model, lora)
     whole = {inner for module in saved.values() for inner in module.modules()}
-    blocks = set(Anatomy(model).stack.modules()) - _beyond_adapters(model) - whole
+    blocks = set(nn.ModuleList([Anatomy(model).stack, *towers]).modules()) - _beyond_adapters(model) - whole
     linear = {name: m for name, m in model.named_modules() if m in blocks and type(m) in (nn.Linear, Conv1D)}
     stacks = [
         f"{path}.{name}"

@@ -1,7 +1,7 @@
 """The optimizers of torch, transformers and bitsandbytes, by name."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -13,21 +13,35 @@ from seqpar.errors import SeqparError
 from seqpar.train.adam8bit import AdamW8bit, fits_8_bits
 from seqpar.train.config import Config, Train
 from seqpar.train.frozen import require_bitsandbytes
+from seqpar.train.towers import seeing_parts
 
 # These look at a whole matrix at once. The others treat each number alone, so they may be sharded in any way.
 _NEED_MATRICES = "adafactor", "torch_adafactor", "muon"
+# In a group of weights that has a rate of its own.
+SHARE_OF_LR = "share_of_lr"
 _OURS = "params", "lr", "betas", "weight_decay", "maximize", "differentiable", "relative_step", "warmup_init"
 
 
 def make_optimizers(model: nn.Module, train: Train) -> list[Optimizer]:
     """Return one, or two where the chosen optimizer is only for some matrices and AdamW takes the rest."""
     trained = [p for p in model.parameters() if p.requires_grad]
+    towers = (
+        {id(p) for part in seeing_parts(model).values() for p in part.parameters()}
+        if train.tower_lr is not None
+        else ()
+    )
     if train.optimizer not in ("muon", "adamw_8bit"):
-        return [_make(train.optimizer, trained, train, train.optimizer_options)]
+        return [_make(train.optimizer, trained, train, train.optimizer_options, towers)]
     own = matrices_for(train.optimizer, model)
     matrices, others = ([p for p in trained if (id(p) in own) == wanted] for wanted in (True, False))
     parts = (train.optimizer, matrices, train.optimizer_options), ("adamw", others, dict[str, Any]())
-    return [_make(name, parameters, train, options) for name, parameters, options in parts if parameters]
+    return [_make(name, parameters, train, options, towers) for name, parameters, options in parts if parameters]
+
+
+def set_rate(optimizer: Any, lr: float) -> None:
+    """`lr` is the schedule's rate for `train.lr`."""
+    for group in optimizer.param_groups:
+        group["lr"] = lr * group.get(SHARE_OF_LR, 1)
 
 
 def matrices_for(name: str, model: nn.Module) -> set[int]:
@@ -95,14 +109,19 @@ def _shared(name: str, train: Train) -> dict[str, Any]:
     return {key: getattr(train, key) for key in ("betas", "eps") if key in accepted}
 
 
-def _make(name: str, parameters: Iterable[nn.Parameter], train: Train, options: dict[str, Any]) -> Optimizer:
-    groups: dict[tuple[bool, Any], list[nn.Parameter]] = {}
+def _make(
+    name: str, parameters: Iterable[nn.Parameter], train: Train, options: dict[str, Any], towers: Container[int] = ()
+) -> Optimizer:
+    groups: dict[tuple[bool, Any, bool], list[nn.Parameter]] = {}
     for p in parameters:  # a fused step takes the weights of one mesh
-        groups.setdefault((len(partitioned_shape(p) or p.shape) > 1, getattr(p, "device_mesh", None)), []).append(p)
+        key = len(partitioned_shape(p) or p.shape) > 1, getattr(p, "device_mesh", None), id(p) in towers
+        groups.setdefault(key, []).append(p)
     ours: dict[str, dict[str, Any]] = {
         "adamw": {"fused": not options.get("foreach")},
         "adafactor": {"scale_parameter": False, "relative_step": False},  # as transformers' Trainer has it
         "muon": {"adjust_lr_fn": "match_rms_adamw"},  # so that one learning rate serves it and AdamW
     }
     listed = [{"params": params, "weight_decay": train.weight_decay * key[0]} for key, params in groups.items()]
+    for group, (*_, is_tower) in zip(listed, groups, strict=True):
+        group |= {SHARE_OF_LR: (train.tower_lr or 0) / train.lr} if is_tower else {}
     return _kind(name)(listed, lr=train.lr, **_shared(name, train), **ours.get(name, {}) | options)

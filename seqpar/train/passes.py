@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from seqpar._runtime.randomness import seeded
 from seqpar.errors import SeqparError
 from seqpar.mesh import Mesh
+from seqpar.models.transformers.towers.held import HeldRows
 from seqpar.train.data.order import deal
 from seqpar.train.data.rows import IGNORED, RowSet
 from seqpar.train.engines import Engine
 
+Share = tuple[int, Sequence[int]]
 _FIRST_SPAN = 16
 
 
@@ -33,7 +35,7 @@ class Objective:
         return self.rows.targets(chosen)
 
     def inputs(self, chosen: Sequence[int]) -> dict[str, Any]:
-        return self.rows.batch(chosen)
+        return self.rows.inputs(chosen)
 
     def values(self, output: Any, chosen: Sequence[int]) -> Tensor:
         """A mean for each of `names`."""
@@ -44,8 +46,8 @@ class Objective:
         rows, mesh, ends = self.rows, engine.mesh, span_ends(self.rows.seq_len)
         totals = torch.zeros(2, len(ends), dtype=torch.float64)
         for _, mine in passes(rows, chosen, engine):
-            batch = rows.batch(mine or [0])
-            losses = -engine.infer(on_device(batch, mesh) | {"return_log_probs": True}).log_probs.cpu().double()
+            batch, inputs = rows.batch(mine or [0]), rows.inputs(mine or [0])
+            losses = -engine.infer(on_device(inputs, mesh) | {"return_log_probs": True}).log_probs.cpu().double()
             if mine:
                 counted = batch["labels"] != IGNORED
                 context = batch.get("position_ids", torch.arange(rows.seq_len)).expand_as(counted)[counted]
@@ -65,10 +67,12 @@ def span_ends(length: int) -> list[int]:
     return [*ends[:-1], length - 1]
 
 
-def train_step(engine: Engine, objective: Objective, chosen: Sequence[int], step: int, lr: float) -> dict[str, float]:
-    """Every term of the step weighs the same, whichever pass and group it falls to."""
+def train_step(
+    engine: Engine, objective: Objective, chosen: Sequence[int], step: int, lr: float, then: Sequence[int] = ()
+) -> dict[str, float]:
+    """Every term of the step weighs the same, whichever pass and group it falls to. `then` are the next step's rows."""
     mesh, size = engine.mesh, objective.size(chosen)
-    totals, shares = torch.zeros(len(objective.names), device=mesh.device), passes(objective.rows, chosen, engine)
+    totals, shares = torch.zeros(len(objective.names), device=mesh.device), passes(objective.rows, chosen, engine, then)
     for turn, (number, mine) in enumerate(shares):
         weight, taken = objective.size(mine) / size, mine or chosen[:1]
         # Dropout draws from a stream named by the pass, so a checkpoint has no generator state to carry.
@@ -101,7 +105,15 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         model.train()
 
 
-def passes(rows: RowSet, chosen: Sequence[int], engine: Engine) -> list[tuple[int, Sequence[int]]]:
+def passes(rows: RowSet, chosen: Sequence[int], engine: Engine, then: Sequence[int] = ()) -> list[Share]:
+    """Return this group's passes, and start loading their images, and after them those of the rows `then`."""
+    mine = _dealt(rows, chosen, engine)
+    if rows.loader is not None:
+        rows.loader.expect(part for _, part in (*mine, *_dealt(rows, then, engine)) if part)
+    return mine
+
+
+def _dealt(rows: RowSet, chosen: Sequence[int], engine: Engine) -> list[Share]:
     """This group's passes, each with its number among all groups', dealt by the cost of their attention.
 
     The same rows share a pass, and it has the same number, whatever the number of groups: a router's loss depends on
@@ -109,10 +121,10 @@ def passes(rows: RowSet, chosen: Sequence[int], engine: Engine) -> list[tuple[in
     """
     mesh, size = engine.mesh, engine.config.train.micro_batch_size
     every = [chosen[start : start + size] for start in range(0, len(chosen), size)]
-    if mesh.dp_size == 1:
+    if mesh.dp_size == 1 or not every:
         return list(enumerate(every))
     hands = deal([rows.cost(part) for part in every], mesh.dp_size)
-    mine: list[tuple[int, Sequence[int]]] = [(number, every[number]) for number in hands[mesh.dp_rank]]
+    mine: list[Share] = [(number, every[number]) for number in hands[mesh.dp_rank]]
     return mine + [(len(every), [])] * (-(-len(every) // mesh.dp_size) - len(mine))
 
 
@@ -124,4 +136,4 @@ def summed(values: Tensor, mesh: Mesh) -> Tensor:
 
 
 def on_device(batch: dict[str, Any], mesh: Mesh) -> dict[str, Any]:
-    return {name: x.to(mesh.device) if isinstance(x, Tensor) else x for name, x in batch.items()}
+    return {name: x.to(mesh.device) if isinstance(x, Tensor | HeldRows) else x for name, x in batch.items()}

@@ -54,7 +54,7 @@ class Preferences(Objective):
         return self.rows.documents(chosen)
 
     def inputs(self, chosen: Sequence[int]) -> dict[str, Any]:
-        return self.rows.batch(chosen) | {"return_log_probs": True}
+        return self.rows.inputs(chosen) | {"return_log_probs": True}
 
     def values(self, output: Any, chosen: Sequence[int]) -> Tensor:
         policy = torch.cat(margins(output.log_probs, self.rows, chosen))

@@ -17,8 +17,9 @@ from seqpar.models.transformers.anatomy import Anatomy
 from seqpar.train.config import Config
 from seqpar.train.experts import MadeWeights, experts_in
 from seqpar.train.frozen import Form, hold_as, require_bitsandbytes, widen_output
-from seqpar.train.lora import read_not_called
+from seqpar.train.lora import add_lora, read_not_called
 from seqpar.train.rope import scale_each_pass_alone
+from seqpar.train.towers import trained_parts
 
 #: From a weight's name in the bare model: its dtype in the files, and the kind in which they have it quantized.
 Stored = Callable[[str], tuple[torch.dtype, str | None]]
@@ -105,6 +106,24 @@ def idle_modules(model: Any) -> list[str]:
         if is_composite and any(isinstance(module, PreTrainedModel) for module in beside.values()):
             trained = (name for name, m in beside.items() if any(p.requires_grad for p in m.parameters()))
             idle += [".".join([*path[:depth], name]) for name in trained]
+    return idle
+
+
+def choose_weights(
+    model: Any, config: Config, idle: Sequence[str] | None, *, with_images: bool, reaches_experts: bool = True
+) -> list[str]:
+    """Add the adapters, and freeze what does not learn. Returns the `idle_modules`, unless those are given."""
+    settings = config.model
+    towers = trained_parts(model, settings.tower)
+    if settings.lora is not None:
+        dtype = getattr(torch, config.train.dtype)
+        add_lora(model, settings.lora, dtype, reaches_experts=reaches_experts, towers=towers)
+        if with_images:
+            return []
+    idle = idle_modules(model) if idle is None else list(idle)
+    freeze(model, idle)
+    if settings.lora is None:
+        nn.ModuleList(towers).requires_grad_()
     return idle
 
 

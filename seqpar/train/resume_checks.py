@@ -31,6 +31,8 @@ def changes(before: Config, after: Config) -> dict[str, str]:
 def refused_changes(before: Config, after: Config, *, has_state: bool) -> dict[str, str]:
     """Those that cannot take effect from a checkpoint on. All others do, or are seen in the tokens."""
     fixed = [*_ROWS, "dpo", *_STATE * has_state, *["train.batch_size"] * (has_state and after.data.order == "by_cost")]
+    # The optimizer has a group more for it.
+    fixed += ["train.tower_lr"] * (has_state and (before.train.tower_lr is None) != (after.train.tower_lr is None))
     return {
         key: text
         for key, text in changes(before, after).items()

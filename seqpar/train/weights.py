@@ -55,6 +55,7 @@ class Weights:
         self.architecture, self.whole_architecture = copy.deepcopy(skeleton.config), architecture
         self.originals = Originals(config.model, architecture, skeleton)
         self.processor_files = processor_files(config.model, architecture)
+        self.processor: Any = None  # of a run with images, which saves it in place of those files
         self.count = sum(p.numel() for p in skeleton.parameters())
         #: If so, the machine may have no room for the model in 16 bits.
         self.is_quantized = config.model.quantize is not None or bool(self.originals.quantization)

@@ -43,8 +43,9 @@ class Option:
 class Search:
     """Use it inside a `fake_job` of `cluster.devices` ranks."""
 
-    def __init__(self, config: Config, architecture: Any, cluster: Cluster) -> None:
-        self.config, self.cluster, self.tracer = config, cluster, MemoryTracer(config, architecture, cluster)
+    def __init__(self, config: Config, architecture: Any, cluster: Cluster, image_share: float = 0) -> None:
+        self.config, self.cluster = config, cluster
+        self.tracer = MemoryTracer(config, architecture, cluster, image_share)
         self.clock = Clock(self.tracer)
 
     def option(self, choice: Arrangement, seq_len: int) -> Option:

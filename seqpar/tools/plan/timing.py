@@ -78,6 +78,9 @@ class Clock:
 
         useful = 2 * tokens * (self.per_token + self.output) * _DENSE
         dense = (useful + 2 * tokens * self.per_token * redone) / cluster.flops
+        if self.tracer.tower is not None:
+            needed, done = self.tracer.tower.work(config, choice.sp)
+            useful, dense = useful + needed, dense + done / cluster.flops
         attention = exchanged = passed = fetched = 0.0
         widths = Widths(self.heads, self.kv_heads, 2 * self.head_size * width)
         call = _Cost(length, train.micro_batch_size, widths, choice.sp, choice.ring, chunks > 1, chosen.lean)

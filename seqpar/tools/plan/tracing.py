@@ -33,14 +33,14 @@ from seqpar.parallel.scan import shape_of
 from seqpar.partition.pieces import Recurrence
 from seqpar.tools.plan.cluster import Cluster
 from seqpar.tools.plan.fake_job import FusedKernel, Ledger, even_exchange
+from seqpar.tools.plan.towers import TowerLoad
 from seqpar.train.adam8bit import bytes_of_a_row
 from seqpar.train.config import Config
 from seqpar.train.engines.expert_parallel import check_experts
 from seqpar.train.engines.native import Ddp, Fsdp
 from seqpar.train.loading import build_skeleton, quantization_of
-from seqpar.train.lora import add_lora
 from seqpar.train.optimizers import matrices_for
-from seqpar.train.prepare import freeze, idle_modules, memory_settings, narrow_frozen_weights
+from seqpar.train.prepare import choose_weights, memory_settings, narrow_frozen_weights
 
 _LEAST_LAYERS = 4
 
@@ -68,16 +68,17 @@ class Footprint:
 class MemoryTracer:
     """For one model, inside a `fake_job`."""
 
-    def __init__(self, config: Config, architecture: Any, cluster: Cluster) -> None:
+    def __init__(self, config: Config, architecture: Any, cluster: Cluster, image_share: float = 0) -> None:
         self.config, self.cluster, self.text = config, cluster, architecture.get_text_config()
         if getattr(self.text, "is_heterogeneous", False):  # the last layer's sizes stand for all in the arithmetic
             self.text = self.text.per_layer_config[-1]
-        self.whole = build_skeleton(config.model, architecture)
+        self.whole = build_skeleton(
+            config.model, architecture, with_images=image_share > 0 and self.text is not architecture
+        )
         if config.parallel.ep > 1:
             check_experts(self.whole, config.parallel.ep, cluster.devices)
-        if config.model.lora is not None:
-            add_lora(self.whole, config.model.lora, getattr(torch, config.train.dtype))
-        freeze(self.whole, idle_modules(self.whole))
+        choose_weights(self.whole, config, None, with_images=image_share > 0)
+        self.tower = TowerLoad.of(self.whole, image_share) if image_share else None
         #: Of each weight, before any is quantized.
         self.sizes = {name: p.numel() for name, p in self.whole.named_parameters()}
         narrow_frozen_weights(self.whole, config, partial(_stored, config, architecture))
@@ -102,7 +103,12 @@ class MemoryTracer:
 
     def trace(self, config: Config) -> Footprint:
         with self._explained():
-            return self._trace(config)
+            text = self._trace(config)
+        kept, working = self._of_the_tower(config)
+        return replace(text, kept=text.kept + kept, working=max(text.working, working - text.kept))
+
+    def _of_the_tower(self, config: Config) -> tuple[int, int]:
+        return self.tower.memory(config, config.parallel.sp or self.cluster.devices) if self.tower else (0, 0)
 
     def recurrences(self) -> Counter[Recurrence]:
         """How many calls of each shape one forward pass makes."""
@@ -152,7 +158,7 @@ class MemoryTracer:
             settings, found.needs(settings, config.data.seq_len, sp, ulysses, "cpu" if cluster.cpu else "cuda")
         )
         state = self.state(config)
-        room = min(settings.limit or cluster.usable, cluster.usable) - state.total
+        room = min(settings.limit or cluster.usable, cluster.usable) - state.total - self._of_the_tower(config)[0]
         on_host = 0 if cluster.cpu else min(HOST_SHARE * cluster.host_memory, cluster.host_memory - state.host)
         return ladder.judged(ladder.lowest_that_fits(room, on_host), room)
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from filelock import FileLock, Timeout
 from seqpar.errors import SeqparError
 from seqpar.train import files
 from seqpar.train.config import Config, Data
+from seqpar.train.data.media.processing import Processing
+from seqpar.train.data.media.store import MediaWriter
 from seqpar.train.data.packing import BestFitPacker, Packer, new_digest
 from seqpar.train.data.records import Interpreter
 from seqpar.train.data.rows import Mix, Rows
@@ -30,6 +33,7 @@ VERSION = 3  # the files are laid out alike in all versions, and records are rea
 # By the version, the settings that a folder's name rests on.
 _SETTINGS = {1: [], 2: "format delimiter fields as_chat template_options special_tokens too_long packing".split()}
 _SETTINGS[3] = [*_SETTINGS[2], "quotes", "ignore_fields", "chats_as_text", "empty_prompts"]
+_MEDIA_SETTINGS = "media_root", "fetch_urls", "image_options", "video_options"
 _PROGRESS_SECONDS = 5
 
 
@@ -43,6 +47,10 @@ class Tokeniser:
     #: For a run that an earlier release began: of the tokens that it has trained on. It goes on with those, if it can.
     digests: Sequence[str] = ()
     began_with_first_release: bool = False
+
+    @cached_property
+    def processing(self) -> Processing:
+        return Processing(self.config.model, self.config.data, self.tokenizer)
 
     def load(self) -> tuple[Mix, Mix | None]:
         """The rows to train on and those held out."""
@@ -110,11 +118,12 @@ class Tokeniser:
     def _rows(self, key: str, folder: Path, mine: list[tuple[Source, Data]]) -> Rows:
         def building() -> Generator[str, None, None]:
             ((source, data),) = mine
-            if folder.exists() and not (yield from _is_whole(folder)):
-                self.say(f"The tokenised data in {folder} is damaged, so it is made again")
+            if folder.exists() and (fault := (yield from self._fault(folder))):
+                self.say(f"The tokenised data in {folder} {fault}, so it is made again")
                 with files.writing(folder.parent):
                     files.discard(folder)
-            yield from build(source, data, self.tokenizer, folder, pairs=self.config.dpo is not None)
+            pairs = self.config.dpo is not None
+            yield from build(source, data, self.tokenizer, folder, pairs=pairs, processing=self.processing)
 
         # The ranks meet every second, so that hours of tokenising do not look like a dead peer.
         with closing(building()) as work:
@@ -126,6 +135,18 @@ class Tokeniser:
         rows = together("opening the tokenised data", lambda: _open(folder))
         self.say(f"{key}: {rows.describe()}")
         return rows
+
+    def _fault(self, folder: Path) -> Generator[str, None, str | None]:
+        if not (yield from _is_whole(folder)):
+            return "is damaged"
+        if (rows := Rows(folder)).media is None:
+            return None
+        try:
+            if rows.summary["media"]["processor"] != self.processing.checksum:
+                return "was made by another processor"
+        except SeqparError as error:
+            raise SeqparError(f"The data has images, but {error}") from None
+        return None if (yield from rows.media.are_current(rows.summary["media"])) else "has files that have changed"
 
 
 def _root(config: Config) -> Path:
@@ -180,11 +201,19 @@ def folder_name(source: Source, data: Data, tokenizer: Any, *, pairs: bool = Fal
     facts += tokenizer.eos_token_id, tokenizer.chat_template
     if version > 1:
         facts += pairs, tokenizer.special_tokens_map, *(getattr(data, name) for name in _SETTINGS[version])
+    if any(given := [getattr(data, name) for name in _MEDIA_SETTINGS]):
+        facts += (given,)
     return hashlib.blake2b(repr((facts, vocabulary)).encode(), digest_size=12).hexdigest()
 
 
 def build(
-    source: Source, data: Data, tokenizer: Any, folder: Path, *, pairs: bool = False
+    source: Source,
+    data: Data,
+    tokenizer: Any,
+    folder: Path,
+    *,
+    pairs: bool = False,
+    processing: Processing | None = None,
 ) -> Generator[str, None, None]:
     """Make `folder` unless it exists, and say how far it is about once a second."""
     if folder.exists():
@@ -199,20 +228,23 @@ def build(
                 yield "waiting for another job that is at it"
         try:
             if not folder.exists():
-                yield from _write(source, data, tokenizer, files.start_folder(folder), pairs)
+                yield from _write(source, data, tokenizer, files.start_folder(folder), pairs, processing)
                 files.commit(folder)
         finally:
             shutil.rmtree(files.partial_of(folder), ignore_errors=True)
             lock.release()
 
 
-def _write(source: Source, data: Data, tokenizer: Any, folder: Path, pairs: bool) -> Iterator[str]:
+def _write(
+    source: Source, data: Data, tokenizer: Any, folder: Path, pairs: bool, processing: Processing | None
+) -> Iterator[str]:
+    media = MediaWriter(folder)
     tally, lanes, began = Tally(), 2 if pairs else 1, time.monotonic()
     passages = source.passages(Interpreter(data, tally, bool(tokenizer.chat_template), pairs))
     with (folder / "ids").open("wb") as ids, (folder / "flags").open("wb") as flags:
-        packer = (BestFitPacker if data.packing == "best_fit" else Packer)(data, lanes, ids, flags, tally)
+        packer = (BestFitPacker if data.packing == "best_fit" else Packer)(data, lanes, ids, flags, tally, media)
         due, tokens, where = began + 1, 0, ""
-        for pieces, noted in encoded(passages, Encoder(tokenizer, data), data.workers):
+        for pieces, noted in encoded(passages, Encoder(tokenizer, data, processing), data.workers):
             tally.merge(noted)
             for piece in pieces:
                 packer.add(piece)
@@ -232,4 +264,6 @@ def _write(source: Source, data: Data, tokenizer: Any, folder: Path, pairs: bool
         )
     summary: dict[str, Any] = {"version": VERSION, "seq_len": data.seq_len, "lanes": lanes, "packing": data.packing}
     summary |= {"digest": packer.digest.hexdigest(), "largest": packer.largest, "lengths": tally.spread()}
+    if processing is not None and (found := media.finish()):
+        summary["media"] = found | {"processor": processing.checksum}
     (folder / "summary.json").write_text(json.dumps(summary | {"counts": tally.counts, "places": tally.places}))

@@ -15,10 +15,11 @@ ANSWERS = "completion", "response", "output", "answer"
 CONTEXTS = "input", "context"  # after an instruction or a question
 SYSTEMS = "system", "system_prompt"
 MASKS = "attention_mask", "completion_mask", "assistant_masks", "loss_mask"
-MEDIA = "images", "image", "videos", "video", "audios", "audio"
+MEDIA = "images", "image", "videos", "video"
+SOUNDS = "audios", "audio"
 LEADING_FIELDS = "text", "input_ids", "chosen", *CHATS, *PROMPTS
 RENAMED = {*LEADING_FIELDS, *ANSWERS, *CONTEXTS, *SYSTEMS, *MASKS, "rejected", "labels", "history", "tools"}
-RENAMED |= {"kto_tag"}
+RENAMED |= {"kto_tag", *MEDIA}
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[?\s*\{\s*(["'])(role|from|content)\1\s*:""")
 _SPEAKER = re.compile(r"""(["'])(role|from)\1\s*:\s*["'](system|user|human|assistant|gpt)["']""")
 

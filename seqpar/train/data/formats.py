@@ -72,6 +72,11 @@ def numbered(rows: Iterable[Any], where: str) -> Iterator[Record]:
     return (Record(f"{where} {number},", row, from_table=True) for number, row in enumerate(rows, 1))
 
 
+def undecoded(rows: Any) -> Any:
+    """Return a stream of datasets' rows in which an image is its file's path or bytes."""
+    return rows.decode(False) if rows.features and hasattr(rows, "decode") else rows
+
+
 @contextmanager
 def through_datasets(fault: str) -> Iterator[Any]:
     """The library, with whatever it raises turned into a refusal that begins with `fault`."""
@@ -135,4 +140,4 @@ def _table(path: Path, kind: str) -> Iterator[Record]:
             rows = datasets.IterableDataset.from_parquet(glob.escape(str(path)), batch_size=64)
         else:
             rows = datasets.IterableDataset.from_file(str(path))
-        yield from numbered(rows.decode(False) if rows.features else rows, f"{path}, row")
+        yield from numbered(undecoded(rows), f"{path}, row")

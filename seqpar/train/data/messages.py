@@ -7,6 +7,7 @@ from typing import Any
 
 from seqpar.errors import SeqparError
 from seqpar.train.data.marks import MARKS, wishes
+from seqpar.train.data.media.references import PART_TYPES, SOURCES, Reference, mark
 from seqpar.train.data.tally import Tally
 
 Message = dict[str, Any]
@@ -27,6 +28,7 @@ class Chat:
     tools: Any = None
     options: dict[str, Any] = field(default_factory=dict)
     is_whole: bool = True  # and not a prompt with its answer
+    media: list[Reference] = field(default_factory=list)  # for the marks in the messages, in order
 
 
 def text_in(where: str, name: str, value: Any) -> str:
@@ -57,6 +59,7 @@ class ChatReader:
     def __init__(self, where: str, from_table: bool, tally: Tally, tools: Any, ignored: Collection[str]) -> None:
         self.where, self.from_table, self.tally, self.ignored = where, from_table, tally, ignored
         self.tools = self._tools(tools)
+        self.named: list[Any] = []  # the images and videos that parts of messages name themselves
 
     def read(self, given: Any) -> tuple[list[Message], list[bool]]:
         """The messages, and whether each is to be learned."""
@@ -132,12 +135,23 @@ class ChatReader:
             elif kind in ("thinking", "reasoning"):
                 thought = text_in(self.where, "reasoning", part.get(kind) or text)
                 message["reasoning_content"] = message.get("reasoning_content", "") + thought
+            elif isinstance(kind, str) and kind in PART_TYPES:
+                texts.append(self._mark(PART_TYPES[kind], self._present(part)))
             else:
                 raise SeqparError(
-                    f"{self.where} has a message part of the type {kind or part!r:.40}, and only text can be trained "
-                    "on. Write calls as tool_calls and results as tool messages, or remove the record."
+                    f"{self.where} has a message part of the type {kind or part!r:.40}, and only text, images and videos "
+                    "can be trained on. Write calls as tool_calls and results as tool messages, or remove the record."
                 )
         return "".join(texts)
+
+    def _mark(self, kind: str, part: Message) -> str:
+        for name in part.keys() - {"type", "index", *SOURCES}:
+            if part[name] != "":
+                self.tally.note("message field", self.where, detail=name)
+        if (name := next((name for name in SOURCES if part.get(name)), None)) is None:
+            return mark(kind)
+        self.named.append(f"data:,{part[name]}" if name == "base64" else part[name])
+        return mark(kind, len(self.named) - 1)
 
     def _call(self, call: Any) -> Message:
         call = unpacked(self.where, "a tool call", call)
@@ -180,7 +194,7 @@ class ChatReader:
 
 
 def _are_parts(content: Any) -> bool:
-    kinds = "text", "input_text", "output_text", "image", "image_url", "audio"
+    kinds = "text", "input_text", "output_text", "audio", *PART_TYPES
     return isinstance(content, list) and any(isinstance(x, dict) and x.get("type") in kinds for x in content)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from seqpar.errors import SeqparError
 from seqpar.train.config import Data
+from seqpar.train.data.media.store import MediaWriter, Placed
 from seqpar.train.data.tally import Tally
 from seqpar.train.data.tokens import REAL, START, TARGET, Encoded
 
@@ -25,11 +26,14 @@ def new_digest() -> hashlib.blake2b:
 class Packer:
     """In the data's order. Plain text runs on from row to row, and an example that does not fit begins a new row."""
 
-    def __init__(self, data: Data, lanes: int, ids_file: BinaryIO, flags_file: BinaryIO, tally: Tally) -> None:
+    def __init__(
+        self, data: Data, lanes: int, ids_file: BinaryIO, flags_file: BinaryIO, tally: Tally, media: MediaWriter
+    ) -> None:
         self.seq_len, self.too_long, self.files, self.tally = data.seq_len, data.too_long, (ids_file, flags_file), tally
         self.ids, self.flags = np.zeros((lanes, self.seq_len), "<i4"), np.zeros((lanes, self.seq_len), np.uint8)
         self.used, self.largest, self.digest = 0, 0, new_digest()
         self._length, self._cut, self._spelled = 0, False, False  # of the present document
+        self.media, self._placed = media, Placed()
 
     def add(self, piece: Encoded) -> None:
         if piece.first:
@@ -43,6 +47,8 @@ class Packer:
         fitted = self._fitted(piece) if piece.example and len(piece) > self.seq_len else piece
         if fitted is not None:
             self.tally.counts["documents"] += piece.first
+            for sample in fitted.media:
+                self.media.keep(sample)
             self._place(fitted)
 
     def finish(self) -> None:
@@ -50,7 +56,7 @@ class Packer:
 
     def _fitted(self, piece: Encoded) -> Encoded | None:
         """In a later row, an answer would be learned without its prompt."""
-        if self.too_long == "split":
+        if self.too_long == "split" and not piece.media:
             return piece
         if self.too_long == "refuse":
             raise SeqparError(
@@ -58,8 +64,10 @@ class Packer:
                 "data.too_long to truncate or skip."
             )
         kept = _part(piece, 0, self.seq_len)
-        stays = self.too_long == "truncate" and bool((kept.flags[:, 1:] & TARGET).any(1).all())
-        self.tally.note("truncated" if stays else "too long" if self.too_long == "skip" else "no room", piece.where)
+        has_targets = bool((kept.flags[:, 1:] & TARGET).any(1).all())
+        stays = self.too_long != "skip" and has_targets and all(x.end <= self.seq_len for x in piece.media)
+        lost = "too long" if self.too_long == "skip" else "cut media" if has_targets else "no room"
+        self.tally.note("truncated" if stays else lost, piece.where)
         self.tally.note("lost tokens", count=int(np.count_nonzero(piece.flags[:, self.seq_len * stays :])))
         return kept if stays else None
 
@@ -84,6 +92,7 @@ class Packer:
         self.ids[:, place], self.flags[:, place] = piece.ids, piece.flags
         if opens or self.used == 0:  # nothing before it predicts it
             self.flags[:, self.used] = REAL | START
+        self._placed += [(lane, self.used, sample) for lane, sample in enumerate(piece.media)]
         self.used += len(piece)
         if self.used == self.seq_len:
             self._end_row()
@@ -95,18 +104,21 @@ class Packer:
             for file, values in zip(self.files, (self.ids, self.flags), strict=True):
                 file.write(values.tobytes())
                 self.digest.update(values.tobytes())
+            self.media.add_row(self._placed)
             self.tally.counts.update(rows=1, tokens=tokens, targets=targets)
             self.largest = max(self.largest, int(self.ids.max()))
         elif tokens:
             self.tally.note("dropped tokens", count=tokens)
-        self.used = 0
+        self.used, self._placed = 0, []
 
 
 class BestFitPacker(Packer):
     """Longest first, each document goes to the fullest row that has room. Only one beyond a row's length is cut."""
 
-    def __init__(self, data: Data, lanes: int, ids_file: BinaryIO, flags_file: BinaryIO, tally: Tally) -> None:
-        super().__init__(data, lanes, ids_file, flags_file, tally)
+    def __init__(
+        self, data: Data, lanes: int, ids_file: BinaryIO, flags_file: BinaryIO, tally: Tally, media: MediaWriter
+    ) -> None:
+        super().__init__(data, lanes, ids_file, flags_file, tally, media)
         least, most = _WINDOW_TOKENS
         self.window = max(min(max(_WINDOW_ROWS * self.seq_len, least), most), 8 * self.seq_len)
         self._open: Encoded | None = None  # what is left of a document whose end is still to come

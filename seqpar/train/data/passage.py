@@ -6,6 +6,9 @@ import numpy as np
 
 from seqpar.train.data.messages import Chat
 
+# An image takes as long as so many characters.
+_PER_FILE = 2**14
+
 
 @dataclass
 class Passage:
@@ -25,4 +28,5 @@ class Passage:
     def size(self) -> int:
         """Roughly in characters."""
         chat = sum(len(message["content"]) + 200 for message in self.chat.messages) if self.chat else 0
+        chat += _PER_FILE * len(self.chat.media) if self.chat else 0
         return (len(self.text) + chat + (0 if self.ids is None else len(self.ids))) * (2 if self.rejected else 1)

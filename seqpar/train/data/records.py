@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 from seqpar.errors import SeqparError
@@ -16,12 +17,14 @@ from seqpar.train.data.fields import (
     MEDIA,
     PROMPTS,
     RENAMED,
+    SOUNDS,
     SYSTEMS,
     Fields,
     spelled,
 )
 from seqpar.train.data.formats import Record
 from seqpar.train.data.marks import record_wishes
+from seqpar.train.data.media.references import FIELDS, MARK, Finder
 from seqpar.train.data.messages import Chat, ChatReader, text_in, unpacked
 from seqpar.train.data.passage import Passage
 from seqpar.train.data.ready import ready_passages, refuse_unread_masks
@@ -40,6 +43,7 @@ class Interpreter:
     tally: Tally
     has_template: bool
     pairs: bool = False
+    folder: Path | None = None  # of the file that is being read
 
     def __post_init__(self) -> None:
         if unknown := sorted(self.data.fields.keys() - RENAMED):
@@ -165,8 +169,7 @@ class Interpreter:
             answer = "" if answer is None else text_in(fields.where, "an answer", spelled(answer))
             if not answer.strip():
                 return Passage(fields.where, learn_from=0)
-            if not as_chat:
-                self._refuse_media(fields)
+            if not as_chat and not any(fields.left.get(name) for name in (*MEDIA, *SOUNDS)):
                 return Passage(fields.where, prompt + answer, learn_from=len(prompt))
             answer = [{"role": "assistant", "content": answer}]
         if isinstance(prompt, str):
@@ -177,7 +180,6 @@ class Interpreter:
 
     def _chat(self, fields: Fields, prompt: Any, answer: Any, *, whole: bool) -> Passage:
         """Unless `whole`, only the turns of `answer` are learned."""
-        self._refuse_media(fields)
         where, tools = fields.where, fields.take("tools", "functions")
         reader = ChatReader(where, fields.from_table, self.tally, tools, self.data.ignore_fields)
         (before, learned), (after, learned_after) = reader.read(prompt), reader.read(answer)
@@ -199,14 +201,36 @@ class Interpreter:
         if not isinstance(options, dict):
             raise SeqparError(f"{where} has chat_template_kwargs = {options!r:.40}. Give an object.")
         options = self.data.template_options | {name: value for name, value in options.items() if value is not None}
-        return Passage(where, chat=Chat(before + after, learned + learned_after, reader.tools, options, whole))
+        chat = Chat(before + after, learned + learned_after, reader.tools, options, whole)
+        chat.media = self._media(fields, chat, reader.named)
+        return Passage(where, chat=chat)
 
-    def _refuse_media(self, fields: Fields) -> None:
-        if media := [name for name in MEDIA if fields.left.get(name)]:
+    def _media(self, fields: Fields, chat: Chat, named: list[Any]) -> list[Any]:
+        where, listed = fields.where, dict[str, list[Any]]()
+        if sounds := [name for name in SOUNDS if fields.left.get(name)]:
             raise SeqparError(
-                f"{fields.where} has {media[0]}, but only text is trained on, so its answer would lack what it is "
-                "about. Remove the record, or that field."
+                f"{where} has {sounds[0]}, but only text, images and videos are trained on, so its answer would lack "
+                "what it is about. Remove the record, or that field."
             )
+        for kind, names in FIELDS.items():
+            if (name := next((x for x in names if fields.left.get(x)), None)) is not None:
+                given = fields.take(name)
+                given = (
+                    unpacked(where, name, given)
+                    if isinstance(given, str) and given.startswith(('["', "[[", "[]"))
+                    else given
+                )
+                # One video may be a list of its frames.
+                listed[kind] = given if isinstance(given, list) and name != "video" else [given]
+            elif fields.all.keys() & names:
+                listed[kind] = []
+        if not (listed or any(MARK.search(message["content"]) for message in chat.messages)):
+            return []
+        if any(listed.values()) and fields.left.get("objects"):
+            raise SeqparError(f"{where} has objects, whose boxes are not filled in. Write them into the text.")
+        root = self.data.media_root
+        folders = [Path(root).expanduser()] if root else [*filter(None, [self.folder]), Path.cwd()]
+        return Finder(where, folders, self.data.fetch_urls).bind(chat.messages, named, listed)
 
     def _pair(self, fields: Fields) -> Passage:
         if not {"chosen", "rejected"} <= fields.all.keys():

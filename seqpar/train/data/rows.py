@@ -14,6 +14,8 @@ from torch import Tensor
 
 from seqpar.memory.losses import IGNORED
 from seqpar.train.data import tally
+from seqpar.train.data.media.loader import Loader, Located
+from seqpar.train.data.media.store import MediaRows, Placed
 from seqpar.train.data.order import by_cost, draws, shuffled
 from seqpar.train.data.tokens import START, TARGET
 
@@ -27,6 +29,7 @@ class RowSet:
 
     count: int
     seq_len: int
+    loader: Loader | None = None  # of a run that has images
 
     def row(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """Its ids and flags, [lanes, seq_len]."""
@@ -46,6 +49,10 @@ class RowSet:
                 "cu_seq_lens_k": edges,
             }
         return batch
+
+    def inputs(self, rows: Sequence[int]) -> dict[str, Any]:
+        """Return `batch` with its images. All ranks call this, each for its group's rows."""
+        return self.batch(rows) if self.loader is None else self.loader.completed(rows, self.batch(rows))
 
     def targets(self, rows: Sequence[int]) -> int:
         return sum(int(np.count_nonzero(self.row(row)[1] & TARGET)) for row in rows)
@@ -77,6 +84,15 @@ class Rows(RowSet):
         self.ids = np.asarray(np.memmap(folder / "ids", "<i4", "r", shape=shape))[part]
         self.flags = np.asarray(np.memmap(folder / "flags", np.uint8, "r", shape=shape))[part]
         self.count, self.seq_len = len(self.ids), self.summary["seq_len"]
+        self.media, self._first = MediaRows(folder) if "media" in self.summary else None, part.start or 0
+
+    @property
+    def digest(self) -> str:
+        return self.summary["digest"] + (f"-{self.summary['media']['digest']}" if self.media else "")
+
+    def samples(self, index: int) -> Placed:
+        """Those of a row's documents that have images or videos."""
+        return [] if self.media is None else self.media.row(self._first + index)
 
     def row(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         return self.ids[index].reshape(-1, self.seq_len), self.flags[index].reshape(-1, self.seq_len)
@@ -105,7 +121,22 @@ class Mix(RowSet):
 
     @property
     def digest(self) -> str:
-        return "+".join(rows.summary["digest"] for rows in self.sets)
+        return "+".join(rows.digest for rows in self.sets)
+
+    @property
+    def has_media(self) -> bool:
+        return any(rows.media for rows in self.sets)
+
+    def located(self, chosen: Sequence[int]) -> list[Located]:
+        """Return the samples with images or videos, in the order of the batch's tokens."""
+        found = []
+        for number, index in enumerate(chosen):
+            rows = self.sets[which := bisect_right(self.starts, index) - 1]
+            first = number * rows.summary.get("lanes", 1)
+            found += [
+                Located(first + lane, at, x, rows.folder) for lane, at, x in rows.samples(index - self.starts[which])
+            ]
+        return sorted(found, key=lambda each: each[:2])
 
     @property
     def largest(self) -> int:

@@ -25,10 +25,26 @@ def samples(rows: Rows, tokenizer: Any, count: int, longest: int) -> Iterator[li
                 learned = flags[lane, real] & TARGET != 0
                 lines = [f"sequence {row}, document {number}{side}: {len(real):,} tokens, {learned.sum():,} targets"]
                 for is_target, run in groupby(zip(ids[lane, real].tolist(), learned, strict=True), lambda x: x[1]):
-                    text = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
+                    tokens = [token for token, _ in run]
+                    text = _text(tokenizer, tokens) if rows.media else _decoded(tokenizer, tokens)
                     margin = "target  | " if is_target else "context | "
                     lines += [margin + line for line in _lines(text, longest)]
                 yield lines
+
+
+def _decoded(tokenizer: Any, tokens: list[int]) -> str:
+    return tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+
+def _text(tokenizer: Any, tokens: list[int]) -> str:
+    """The places of an image's features are shown once, with their number."""
+    special, parts, plain = tokenizer.added_tokens_decoder, [], list[int]()
+    for token, run in groupby(tokens):
+        count = len(list(run))
+        plain += [token] * (1 if token in special else count)
+        if token in special and count > 1:
+            parts, plain = [*parts, _decoded(tokenizer, plain), f"[x {count:,}]"], []
+    return "".join(parts) + _decoded(tokenizer, plain)
 
 
 def _lines(text: str, longest: int) -> list[str]:

@@ -16,7 +16,7 @@ from seqpar.errors import SeqparError
 from seqpar.train.config import Data
 from seqpar.train.data import records
 from seqpar.train.data.fields import LEADING_FIELDS
-from seqpar.train.data.formats import format_of, numbered, read_records, through_datasets
+from seqpar.train.data.formats import format_of, numbered, read_records, through_datasets, undecoded
 from seqpar.train.data.passage import Passage
 from seqpar.train.data.records import Interpreter
 from seqpar.train.text import find_files, read_lines
@@ -45,6 +45,7 @@ class Source:
                 saved = datasets.load_from_disk(str(folder))
                 rows = self._pick(saved if isinstance(saved, datasets.DatasetDict) else {"train": saved})
                 rows = rows.with_format(None)  # a format that was saved with it may hide columns
+                rows = rows.to_iterable_dataset() if len(rows) else rows
             else:
                 root = _without_brackets(folder.resolve(), stack) if folder.is_dir() else None
                 builder = datasets.load_dataset_builder(str(root or name), subset)
@@ -55,7 +56,8 @@ class Source:
                 if builder.name == "text" and builder.config.sample_by == "line":
                     reader.tally.note("lines")
                 rows = builder.as_streaming_dataset(self.split)
-            for record in numbered(rows, f"{name}, {self.split} record"):
+            reader.folder = folder if folder.is_dir() else None
+            for record in numbered(undecoded(rows), f"{name}, {self.split} record"):
                 yield from reader.passages(record)
 
     def _pick(self, splits: Any) -> Any:
@@ -120,7 +122,7 @@ def all_sources(data: Data) -> tuple[list[tuple[Source, Data]], Source | None]:
 
 
 def _file(path: Path, reader: Interpreter) -> Iterator[Passage]:
-    kind = format_of(path, reader.data)
+    kind, reader.folder = format_of(path, reader.data), path.parent
     if kind != "text":
         for record in read_records(path, kind, reader.data, reader.names, reader.tally):
             yield from reader.passages(record)

@@ -10,6 +10,7 @@ _REMARKS = {
     "cut examples": "{n:,} prompt(s) or chat(s) are longer than data.seq_len, and were split",
     "truncated": "{n:,} prompt(s) or chat(s) are longer than data.seq_len, and lost their end (data.too_long)",
     "no room": "{n:,} prompt(s) or chat(s) were skipped, because data.seq_len ends before their first target",
+    "cut media": "{n:,} chat(s) were skipped, because data.seq_len ends before their last image or video does",
     "too long": "{n:,} prompt(s) or chat(s) are longer than data.seq_len, and were skipped (data.too_long)",
     "lost tokens": "{n:,} token(s) went with what was too long",
     "dropped tokens": "{n:,} token(s) were left out, in sequences with nothing to predict",
@@ -94,6 +95,8 @@ def describe(summary: dict[str, Any], places: dict[str, str]) -> str:
         f"({counts['targets']:,} targets) in {counts['rows']:,} sequence(s) of {'2 x ' * (lanes - 1)}"
         f"{summary['seq_len']:,}, with {padding:.1%} padding"
     ]
+    if media := summary.get("media"):
+        lines.append(" and ".join(f"{count:,} {kind}(s)" for kind, count in sorted(media["counts"].items())))
     if spread := summary.get("lengths"):
         lines.append("lengths in tokens: " + ", ".join(f"{name} {length:,}" for name, length in spread.items()))
     if padding > 0.1 and counts["rows"] > 10 and summary.get("packing") != "best_fit":

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -11,7 +11,9 @@ import numpy as np
 from seqpar.errors import SeqparError
 from seqpar.train.config import Data
 from seqpar.train.data.chats import ChatRenderer, Spans
-from seqpar.train.data.messages import text_in
+from seqpar.train.data.media.processing import Processing
+from seqpar.train.data.media.samples import Sample, expanded
+from seqpar.train.data.messages import Chat, text_in
 from seqpar.train.data.passage import Passage
 from seqpar.train.data.tally import Tally
 
@@ -30,6 +32,7 @@ class Encoded:
     first: bool = True
     last: bool = True
     spelled: bool = False  # it names a special token, as text
+    media: Sequence[Sample] = ()  # for each lane, if it has images or videos
 
     def __len__(self) -> int:
         return self.ids.shape[1]
@@ -49,7 +52,8 @@ def special_tokens_unclear(fault: str) -> SeqparError:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, data: Data) -> None:
+    def __init__(self, tokenizer: Any, data: Data, processing: Processing | None = None) -> None:
+        self.processing, self.chats_in_parts = processing, ChatRenderer(processing)
         self.tokenizer, self.chats, self.keeps_special = (
             tokenizer,
             ChatRenderer(tokenizer),
@@ -138,12 +142,33 @@ class Encoder:
         if not self.keeps_special and any(map(self.control.search, _strings([chat.messages, chat.tools]))):
             tally.note("control", passage.where)
             return None
-        if not any(chat.learned) and self.tokenizer.chat_template:
+        if not any(chat.learned) and (self.tokenizer.chat_template or chat.media):
             tally.note("unanswered", passage.where)
             return None
-        text, spans = self.chats.render(passage.where, chat, tally)
+        text, spans = self._rendered(passage.where, chat, tally)
         ids, targets = self._marked(text_in(passage.where, "the chat", text), spans, as_text=False)
-        return _piece(passage, ids, targets, example=True)
+        if not chat.media or self.processing is None:
+            return _piece(passage, ids, targets, example=True)
+        whole, targets, sample = expanded(self.processing, passage.where, chat.media, text, np.array(ids), targets)
+        return replace(_piece(passage, whole, targets, example=True), media=[sample])
+
+    def _rendered(self, where: str, chat: Chat, tally: Tally) -> tuple[str, Spans]:
+        """A model that takes images may have a template only in its processor, or one that takes only lists of parts."""
+        try:
+            if not chat.media:
+                return self.chats.render(where, chat, tally)
+        except SeqparError:
+            if self._why_no_processor():
+                raise
+        if reason := self._why_no_processor():
+            raise SeqparError(f"{where} has {chat.media[0].kind}s, but {reason}")
+        return self.chats_in_parts.render(where, chat, tally)
+
+    def _why_no_processor(self) -> str | None:
+        try:
+            return None if self.processing and self.processing.processor else "only text is taken."
+        except SeqparError as error:
+            return str(error)
 
     def _pair(self, passage: Passage, other: Passage, tally: Tally) -> Encoded | None:
         if (chosen := self._example(passage, tally)) is None or (rejected := self._example(other, tally)) is None:
@@ -155,7 +180,9 @@ class Encoder:
         pair = Encoded(passage.where, np.zeros(shape, np.int32), np.zeros(shape, np.uint8), example=True)
         for lane, side in enumerate((chosen, rejected)):
             pair.ids[lane, : len(side)], pair.flags[lane, : len(side)] = side.ids[0], side.flags[0]
-        pair.spelled = chosen.spelled or rejected.spelled
+        pair.spelled, pair.media = chosen.spelled or rejected.spelled, [*chosen.media, *rejected.media]
+        if len(pair.media) == 1:
+            raise SeqparError(f"{passage.where} has images on one side only. Put them into the prompt.")
         return pair
 
     def _marked(self, text: str, spans: Spans, *, as_text: bool) -> tuple[list[int], np.ndarray]:

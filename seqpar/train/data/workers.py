@@ -1,4 +1,4 @@
-"""Tokenising on every core. Results come in the order of the data, and only a few batches exist at a time."""
+"""Tokenising, and loading images, on every core. Results come in the order of the data, a few batches at a time."""
 
 import multiprocessing
 import os
@@ -6,48 +6,81 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import closing
+from functools import cached_property
 from itertools import chain, islice
+from typing import Any, TypeVar
+
+import torch
 
 from seqpar.errors import SeqparError
 from seqpar.train.data.passage import Passage
 from seqpar.train.data.tally import Tally
 from seqpar.train.data.tokens import Encoded, Encoder
 
+T = TypeVar("T")
 BATCH = 2**17  # characters
 _MOST_WORKERS = 16
-_encoder: Encoder  # in a worker
+_state: Any  # in a worker
 
 
-def encoded(
-    passages: Iterable[Passage], encoder: Encoder, workers: int | None
-) -> Iterator[tuple[list[Encoded], Tally]]:
-    batches = _batches(passages)
+class Workers:
+    """Processes that call functions on a copy of `state`. A daemon may have no children, so it gets threads."""
+
+    def __init__(self, state: Any, count: int | None, job: str, sharing: int = 1) -> None:
+        """By default, they have the cores to themselves, but for the others of the `sharing` ranks."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self.count, self.job, self.state = count or min(max(cores // sharing, 1), _MOST_WORKERS), job, state
+        self.are_threads = multiprocessing.current_process().daemon
+
+    @cached_property
+    def _pool(self) -> Executor:
+        if self.are_threads:
+            return ThreadPoolExecutor(self.count)
+        # Forked, because a new process would import torch again. The workers touch no device and no process group.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        return ProcessPoolExecutor(self.count, multiprocessing.get_context("fork"), _begin, (self.state, os.getpid()))
+
+    def submit(self, function: Callable[..., T], *args: Any) -> "Future[T]":
+        """Start `function(state, *args)`."""
+        try:
+            return self._pool.submit(*(function, self.state) if self.are_threads else (_call, function), *args)
+        except BrokenProcessPool as error:
+            failed: Future[T] = Future()
+            failed.set_exception(error)
+            return failed
+
+    def result(self, future: "Future[T]") -> T:
+        try:
+            return future.result()
+        except BrokenProcessPool:
+            raise SeqparError(
+                f"One of the {self.count} processes that {self.job} was killed, usually for lack of memory. Lower "
+                "data.workers."
+            ) from None
+
+    def close(self) -> None:
+        if "_pool" in vars(self):
+            self._pool.shutdown(cancel_futures=True)
+
+
+def encoded(passages: Iterable[Passage], encoder: Encoder, count: int | None) -> Iterator[tuple[list[Encoded], Tally]]:
+    batches, workers = _batches(passages), Workers(encoder, count, "tokenise")
     first = list(islice(batches, 4))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = workers or min(cores, _MOST_WORKERS)
-    if workers == 1 or len(first) < 4 or multiprocessing.current_process().daemon:  # a daemon may have no children
+    if workers.count == 1 or len(first) < 4 or workers.are_threads:
         yield from map(encoder.encode, chain(first, batches))
         return
-    # Forked, because a new process would import torch again. The workers touch neither a device nor a process group.
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _begin, (encoder, os.getpid()))
     waiting: deque[Future] = deque()
-    try:
+    with closing(workers):
         for batch in chain(first, batches):
-            waiting.append(pool.submit(_encode, batch))
-            if len(waiting) > 2 * workers:
-                yield waiting.popleft().result()
+            waiting.append(workers.submit(Encoder.encode, batch))
+            if len(waiting) > 2 * workers.count:
+                yield workers.result(waiting.popleft())
         while waiting:
-            yield waiting.popleft().result()
-    except BrokenProcessPool:
-        raise SeqparError(
-            f"One of the {workers} processes that tokenise was killed, usually for lack of memory. Lower data.workers."
-        ) from None
-    finally:
-        pool.shutdown(cancel_futures=True)
+            yield workers.result(waiting.popleft())
 
 
 def _batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
@@ -62,11 +95,13 @@ def _batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
         yield batch
 
 
-def _begin(encoder: Encoder, parent: int) -> None:
-    global _encoder
-    _encoder = encoder
+def _begin(state: Any, parent: int) -> None:
+    global _state
+    _state = state
+    torch.set_num_threads(1)  # the parent's threads are not in a fork, and work for them would wait for ever
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
+    for number in (signal.SIGINT, signal.SIGUSR1):  # the parent answers these
+        signal.signal(number, signal.SIG_IGN)
 
     def end_with_parent() -> None:
         """A worker holds copies of the run's locks, and would wait for work for ever."""
@@ -77,5 +112,5 @@ def _begin(encoder: Encoder, parent: int) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
 
 
-def _encode(batch: list[Passage]) -> tuple[list[Encoded], Tally]:
-    return _encoder.encode(batch)
+def _call(function: Callable[..., T], *args: Any) -> T:
+    return function(_state, *args)

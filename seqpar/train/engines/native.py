@@ -15,11 +15,12 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from seqpar.models.blocks import attends, blocks_in
 from seqpar.models.transformers.anatomy import Anatomy
 from seqpar.train.engines import dcp
 from seqpar.train.engines.base import Engine, Values, assign, own_loss
 from seqpar.train.engines.expert_parallel import spread_experts
-from seqpar.train.optimizers import make_optimizers
+from seqpar.train.optimizers import make_optimizers, set_rate
 from seqpar.train.shards import local, own_rows
 from seqpar.train.weights import Part
 
@@ -63,8 +64,7 @@ class _Native(Engine):
 
     def _step(self, lr: float) -> None:
         for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = lr
+            set_rate(optimizer, lr)
             optimizer.step()
 
     def whole(self, tensor: Tensor) -> Tensor:
@@ -163,7 +163,11 @@ class Fsdp(_Native):
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type != "cpu")
         if parallel.ep > 1:
             options["shard_placement_fn"] = spread_experts(model, parallel, device.type, self.exchange)
-        for module in (*Anatomy(model).stack, model):  # type: ignore[arg-type]
+        anatomy = Anatomy(model)  # type: ignore[arg-type]
+        in_towers = [
+            block for tower in anatomy.towers.values() for block in blocks_in(tower).values() if attends(block)
+        ]
+        for module in (*in_towers, *anatomy.stack, model):
             # Resharding the root too means that outside a pass the model always holds the optimizer's own shards.
             unit = fully_shard(module, mesh=everyone, reshard_after_forward=True, **options)
             if parallel.ep > 1:  # an expert's gradient has terms from all ranks, though fewer reduce it

@@ -27,12 +27,12 @@ from seqpar.train.config import Config
 from seqpar.train.engines.base import Engine, Values, assign, own_loss
 from seqpar.train.engines.dcp import cannot_load
 from seqpar.train.engines.zero_settings import zero_settings
-from seqpar.train.optimizers import make_optimizers
+from seqpar.train.optimizers import SHARE_OF_LR, make_optimizers, set_rate
 from seqpar.train.ranks import together
 from seqpar.train.weights import Part
 
 _TAG = "deepspeed"
-_SETTINGS = "betas", "eps", "weight_decay"
+_SETTINGS = "betas", "eps", "weight_decay", SHARE_OF_LR
 _PLAIN_DATA = [LossScaler, LossScaleConfig, ZeroStageEnum, fragment_address]
 
 
@@ -110,8 +110,7 @@ class Zero(Engine):
         return found.detach()
 
     def update(self, lr: float) -> float:
-        for group in self.engine.optimizer.param_groups:
-            group["lr"] = lr
+        set_rate(self.engine.optimizer, lr)
         self.engine.step()
         return float(self.engine.get_global_grad_norm()) if self.engine.was_step_applied() else math.inf
 
