@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections import Counter
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
@@ -40,16 +41,44 @@ GIVEN = {
     "instructblip": {"image_token_index": 255},
     "instructblipvideo": {"video_token_index": 255},
     "voxtral": {"audio_token_id": 255},
+    "idefics": {"additional_vocab_size": 2, "use_resampler": True},
 }
 # These apply once it is shrunk, by the part of the config.
 SIZES = {
-    "llava_next": {"vision_config": {"image_size": 48, "patch_size": 4}},
+    "kimi_k25": {"": {"projection_hidden_size": 64}},
+    "mllama": {
+        "vision_config": {"intermediate_layers_indices": [0], "num_global_layers": 1, "vision_output_dim": 128},
+        "text_config": {"cross_attention_layers": [1]},
+    },
+    "step3p7": {"text_config": {"sliding_window": 6}},
     "qwen2_5_omni_thinker": {"": {"vision_start_token_id": 240}},
     "qwen3_omni_moe_thinker": {"": {"vision_start_token_id": 240}},
     "voxtral": {"audio_config": {"intermediate_size": 128}},
 }
 # A tower counts as split if the busiest of the ranks does at most this many times its share of the products.
 SPLIT = 1.2
+
+
+def by_hand(model_type: str, config: Any) -> dict | None:
+    """A batch of four images for the models that take them beside the text, or need more than `Maker` knows."""
+    ids, side = torch.randint(5, 200, (4, 80)), getattr(getattr(config, "vision_config", None), "image_size", 1)
+    text, pixels = {"input_ids": ids, "labels": ids}, torch.randn(4, 3, *[side if isinstance(side, int) else 1] * 2)
+    ones, first = torch.ones(4, 1, 4).long(), torch.arange(80).expand(4, -1)
+    if model_type == "git":
+        return text | {"pixel_values": pixels}
+    if model_type == "idefics":
+        return text | {"pixel_values": pixels[:, None], "image_attention_mask": torch.ones(4, 80, 1).long()}
+    if model_type == "kosmos-2":
+        places = (first > 1) & (first < 2 + config.latent_query_num)
+        return text | {"pixel_values": pixels, "image_embeds_position_mask": places.long()}
+    if model_type == "mllama":
+        tiles = {"aspect_ratio_ids": ones[..., 0] * 6, "aspect_ratio_mask": ones}
+        tiles["pixel_values"] = torch.randn(4, 1, 4, *pixels.shape[1:])
+        return text | tiles | {"cross_attention_mask": ones[:, None].repeat(1, 80, 1, 1)}
+    if model_type == "instructblip":
+        ids = ids.masked_fill(first < config.num_query_tokens, config.image_token_id)
+        return {"input_ids": ids, "labels": ids, "pixel_values": pixels, "qformer_input_ids": ids[:, -9:]}
+    return None
 
 
 def build(model_type: str, class_name: str) -> torch.nn.Module:
@@ -75,8 +104,11 @@ def judge(model_type: str, class_name: str) -> tuple[str, ...]:
         stock = build(model_type, class_name)
         maker = Maker(stock)
         kinds = [kind for kind in ("image", "video", "audio") if maker.takes(kind)]
-        if kinds:
+        if (batch := by_hand(model_type, stock.config)) is not None:
+            kinds = ["image"]
+        elif kinds:
             batch = maker.batch(**{"sounds" if kinds[0] == "audio" else f"{kinds[0]}s": 4})
+        if kinds:
             copy.deepcopy(stock)(**batch, use_cache=False).loss.backward()
     except Exception as error:
         return "could not be built", "", "", f"{type(error).__name__} with no seqpar involved"
@@ -129,15 +161,16 @@ def products(model: torch.nn.Module, batch: dict) -> int:
 def page(rows: list[tuple[str, ...]], summary: str, ranks: int) -> str:
     head = f"""# Models with towers, class by class
 
-Every image-text-to-text class in transformers {transformers.__version__}, and {len(HEARING)} that take sound: {summary}.
+Every image-text-to-text class in transformers {transformers.__version__}, and {len(HEARING)} that take sound:
+{summary}.
 
-Each is built from its default config, shrunk, with random weights, and put through `seqpar.check` on {ranks} CPU ranks in
-float32: with one, three and four inputs of unequal sizes where the model takes those, with a video, and once
-in training mode under a checkpoint. "Exact" means that the loss and every gradient are within 1e-3 relative. "Products" is
-what the busiest rank multiplies before the text's first layer, for four inputs, as a share of one device's; up to
-{SPLIT / ranks:.0%} counts as split. "Not tried" means that `parallelize` takes the model and `seqpar check` cannot make up its
-images: pass it a batch of your own. "Could not be built" means that the shrunken model does not train on one process
-either.
+Each is built from its default config, shrunk, with random weights, and put through `seqpar.check` on {ranks} CPU ranks
+in float32: with one, three and four inputs, of unequal sizes where the model takes those, with a video, and once in
+training mode under a checkpoint. "Exact" means that the loss and every gradient are within 1e-3 relative. "Products"
+is what the busiest rank multiplies before the text's first layer, for four inputs, as a share of one device's; up to
+{SPLIT / ranks:.0%} counts as [split](vision.md). "Not tried" means that `parallelize` takes the model, and that
+`seqpar check` cannot make up its images: give it a batch of your own. "Could not be built" means that the shrunken
+model does not train on one process either.
 
 ```sh
 torchrun --standalone --nproc-per-node {ranks} dev/sweep_towers.py --output docs/tower-classes.md

@@ -18,6 +18,7 @@ from seqpar.collectives import exchange
 from seqpar.memory import Settings
 from seqpar.partition.routes import ROUTES
 from seqpar.tools.check.shrink import shrink
+from tests.models.towers import build
 from tests.reference import assert_near, dense_attention, leaves, random_qkv
 
 
@@ -51,6 +52,12 @@ def model_step(mesh, save_memory):
         torch.testing.assert_close(got, q.grad, rtol=0, atol=1e-3 * q.grad.abs().max().item())
 
 
+def tower_step(mesh, family):
+    model = build(family).to(mesh.device)
+    report = seqpar.check(model, mesh=mesh)
+    assert report, str(report)
+
+
 def on_ranks():
     size = seqpar.init().sp_size
     assert size > 1, "Start this with a launcher."
@@ -66,6 +73,8 @@ def on_ranks():
             attention(mesh, 701, torch.bfloat16, "ulysses", causal=True)
         model_step(mesh, Settings(tile_loss=256, tile_layers=256, checkpoint="halves"))
         model_step(mesh, "auto")
+        for family in ("qwen2_5_vl", "gemma3") if overlap > 1 else ():
+            tower_step(mesh, family)
         model_step(mesh, Settings(checkpoint="keep_attention", offload="host"))
         model_step(mesh, Settings(tile_layers=256, checkpoint="keep_output", offload="host"))
         if mesh.sp_rank == 0:

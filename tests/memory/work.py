@@ -29,7 +29,7 @@ class Work(NamedTuple):
     sent: int
 
 
-class _Counter(TorchDispatchMode):
+class Counter(TorchDispatchMode):
     products = pairs = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -44,7 +44,7 @@ class _Counter(TorchDispatchMode):
 def work_of(step, mesh):
     """Summed over the ranks. A first call is left out, since it plans the model and tries the kernels."""
     step()
-    with _Counter() as counter, counted() as traffic:
+    with Counter() as counter, counted() as traffic:
         step()
     counts = torch.tensor([counter.products, counter.pairs, traffic.sent])
     return Work(*seqpar.collectives.reduce(counts, mesh=mesh).tolist())

@@ -228,7 +228,7 @@ def _towers(mesh):
     sight = {"hidden_size": 24, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
     sight |= {"image_size": 32, "patch_size": 4}
     config = AutoConfig.for_model("smolvlm", text_config=words, vision_config=sight, image_token_id=59, pad_token_id=0)
-    model, stock = twins(AutoModelForImageTextToText.from_config(config), mesh)
+    model, stock = twins(AutoModelForImageTextToText.from_config(config), mesh, plan={"model.vision_model": "gather"})
     batch = text(rows=1, length=30)
     assert_same_step(model, stock, mesh, batch | {"use_cache": False}, batch)
     assert seqpar.explain(model, quiet=True).whole_share < 0.05
@@ -243,7 +243,7 @@ def _towers(mesh):
     assert "it had a cache" in seqpar.explain(model, quiet=True)[""].reason
 
 
-def test_explain_counts_a_tower_and_tells_what_the_latest_call_did(pool):
+def test_explain_counts_a_whole_tower_and_tells_what_the_latest_call_did(pool):
     pool.run(2, _towers)
 
 

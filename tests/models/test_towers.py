@@ -3,7 +3,6 @@
 import copy
 import warnings
 from dataclasses import replace
-from functools import partial
 from unittest import mock
 
 import pytest
@@ -23,8 +22,7 @@ from seqpar.models.transformers.towers.dealing import spread_of
 from seqpar.partition.runs import runs_of, union
 from seqpar.partition.spread import Spread
 from tests.integrations.families import assert_same_gradients, assert_same_step, twins
-from tests.memory.work import _Counter, peak_of
-from tests.models.towers import FAMILIES, batch_for, build, grid_batch
+from tests.models.towers import FAMILIES, batch_for, build, grid_batch, shares_of
 from tests.pool import Ranks
 
 MESHES = [2, 3, 4, Ranks(2, ring=2), Ranks(4, ring=2)]
@@ -118,42 +116,44 @@ def _shares(mesh, case):
     depth = {"num_hidden_layers": 4} if family == "gemma3" else {"depth": 4}
     model, stock = twins(build(family, **WIDE, **depth), mesh)
     batch = batch_for(stock, media) if family == "gemma3" else grid_batch(stock, media)
-
-    def step(model):
-        model(**batch, use_cache=False).loss.backward()
-
-    def products(model):
-        with _Counter() as counter:
-            step(model)
-        return counter.products
-
-    def activations(model):
-        step(model)
-        return peak_of(
-            partial(step, model),
-            [*batch.values(), *model.parameters(), *(p.grad for p in model.parameters() if p.grad is not None)],
-        )
-
-    peak = activations(model) / activations(stock)
-    with counted() as traffic:
-        work = products(model) / products(stock)
+    shares = shares_of(model, stock, batch)
     assert seqpar.explain(model, quiet=True).whole_share < 0.1
-    return work * mesh.sp_size, peak * mesh.sp_size, traffic.routes
+    return shares
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.sample(1)
 def test_a_rank_has_its_share_of_the_products_and_of_the_peak(pool, case, ranks):
-    found = pool.run(ranks, _shares, case)
-    print(case, ranks, found)
-    assert max(work for work, _, _ in found) <= 1.2
-    assert max(peak for _, peak, _ in found) <= 1.3
+    for work, peak in pool.run(ranks, _shares, case):
+        assert work <= 1.2 / ranks
+        assert peak <= 1.3 / ranks
+
+
+def _generates(mesh):
+    model, stock = twins(build("qwen3_vl").eval(), mesh)
+    prompt = {name: x for name, x in grid_batch(stock, [(8, 8), (4, 6)]).items() if name != "labels"}
+    options = {"max_new_tokens": 4, "do_sample": False}
+    assert torch.equal(seqpar.generate(model, **prompt, **options), stock.generate(**prompt, **options))
+
+
+def test_a_prompt_with_images_generates_the_stock_tokens(pool):
+    pool.run(2, _generates)
+
+
+def _checked(mesh):
+    report = seqpar.check(build("qwen3_vl"), seq_len=8, mesh=mesh)
+    assert report, str(report)
+    assert {"one image", "images", "video"} <= {row.batch for row in report.rows}
+
+
+def test_check_makes_up_images_and_a_video(pool):
+    pool.run(2, _checked)
 
 
 def _sent(mesh):
     model, stock = twins(build("qwen2_5_vl"), mesh)
-    batch, sent = grid_batch(stock, [(8, 8), (4, 8), (8, 4), (4, 4), (4, 4)][:3]), []
+    batch, sent = grid_batch(stock, [(4, 8), (8, 8), (8, 4)]), []
     tower, call = type(model.model.visual), type(model.model.visual).forward
 
     def watched(self, *args, **kwargs):

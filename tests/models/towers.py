@@ -8,6 +8,7 @@ import transformers
 
 from seqpar.tools.check.media import Maker, on
 from seqpar.tools.check.shrink import shrink
+from tests.memory.work import Counter, peak_of
 
 FAMILIES = {
     "qwen3_vl": "Qwen3VL", "qwen2_5_vl": "Qwen2_5_VL", "qwen3_5": "Qwen3_5", "gemma3": "Gemma3", "gemma4": "Gemma4",
@@ -50,3 +51,19 @@ def grid_batch(model, grids):
     pixels = torch.randn(sum(h * w for h, w in grids), 3 * sight.temporal_patch_size * sight.patch_size**2)
     text = {"input_ids": ids, "labels": ids.masked_fill(ids == token, -100), "mm_token_type_ids": (ids == token).long()}
     return text | {"pixel_values": pixels, "image_grid_thw": torch.tensor([[1, *grid] for grid in grids])}
+
+
+def shares_of(model, stock, batch):
+    """Return this rank's share of the stock model's matrix products, and of the peak of its activations."""
+
+    def measured(model):
+        def step():
+            model(**batch, use_cache=False).loss.backward()
+
+        step()
+        with Counter() as counter:
+            step()
+        weights = [x for p in model.parameters() for x in (p, p.grad) if x is not None]
+        return counter.products, peak_of(step, [*batch.values(), *weights])
+
+    return [own / whole for own, whole in zip(measured(model), measured(stock), strict=True)]

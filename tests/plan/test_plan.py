@@ -20,6 +20,8 @@ from seqpar.train.config_file import load_config
 from seqpar.train.loading import load_architecture
 from seqpar.train.prepare import memory_settings
 from tests.compiler.helpers import RealLedger
+from tests.memory.work import peak_of
+from tests.models.towers import batch_for, build
 
 SIZES = {"hidden_size": 64, "intermediate_size": 224, "num_attention_heads": 2, "num_key_value_heads": 1}
 
@@ -63,6 +65,32 @@ def test_four_fake_layers_predict_the_tensors_of_eight_real_ones(pool, tmp_path,
     used = option.footprint
     assert used.kept + used.working == pytest.approx(pool.run(2, _real_peak, option.config, ring)[0], rel=0.1)
     assert used.state == 16 * sum(p.numel() for p in planner.tracer.whole.parameters())
+
+
+def _peak_with_images(mesh, config, images):
+    model = seqpar.parallelize(build("gemma3", **TOWER), memory_settings(config), mesh=mesh)
+    batch = batch_for(model, images)
+    model(**batch).loss.backward()
+    weights = [x for p in model.parameters() for x in (p, p.grad) if x is not None]
+    return peak_of(lambda: model(**batch).loss.backward(), [*batch.values(), *weights]), batch["input_ids"].shape[1]
+
+
+TOWER = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 6}
+
+
+@pytest.mark.parametrize("checkpoint", ["off", "layers"])
+@pytest.mark.sample(1)
+def test_a_plan_counts_a_tower_from_its_sizes(pool, tmp_path, checkpoint):
+    build("gemma3", **TOWER).config.save_pretrained(tmp_path)
+    config, _ = runs.starting_run(
+        str(tmp_path), ["model.tower=trained", f"memory.checkpoint={checkpoint}"], on_cpu=True
+    )
+    peak, length = pool.run(2, _peak_with_images, config, 16)[0]
+    config = config.model_copy(update={"data": config.data.model_copy(update={"seq_len": length})})
+    seqpar.destroy()
+    with fake_job(2):
+        used = MemoryTracer(config, runs.architecture_of(config), Cluster(2, 1e9, cpu=True), 64 / length).trace(config)
+    assert used.kept + used.working == pytest.approx(peak, rel=0.1)
 
 
 def _real_choice(mesh, config, limit):

@@ -86,7 +86,10 @@ def say(role, *parts):
 def write_run(folder, model, *, videos=False):
     """Return the YAML file of a run on chats with none to three images each, and those chats."""
     sizes = [(24, 16), (16, 32), (40, 40), (8, 8)]
-    a, b, c, d = ({"type": "image", "path": str(folder / write_image(folder / f"{n}.png", n, size))} for n, size in enumerate(sizes))  # fmt: skip
+    a, b, c, d = (
+        {"type": "image", "path": str(folder / write_image(folder / f"{n}.png", n, size))}
+        for n, size in enumerate(sizes)
+    )
     chats = [
         [say("user", a, "What is it?"), say("assistant", "Noise.")],
         [say("user", "No picture."), say("assistant", "Fine. " * 9)],
@@ -136,7 +139,9 @@ def plain_run(folder, steps, rate_of):
     """The curve and the model from SGD, a chat at a time. `steps` has each one's chats, and `rate_of` takes a name."""
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).train()
     processor, curve = transformers.AutoProcessor.from_pretrained(folder), []
-    groups = [{"params": [p], "lr": rate_of(name)} for name, p in model.named_parameters() if p.requires_grad_(bool(rate_of(name))).requires_grad]  # fmt: skip
+    for name, p in model.named_parameters():
+        p.requires_grad_(rate_of(name) > 0)
+    groups = [{"params": [p], "lr": rate_of(name)} for name, p in model.named_parameters()]
     optimizer = torch.optim.SGD(groups)
     for chats in steps:
         samples = [sample_of(processor, chat) for chat in chats]

@@ -79,7 +79,9 @@ def test_images_train_and_resume_as_in_plain_transformers(pool, model_of, tmp_pa
 
 
 @needs_torchvision
-@pytest.mark.parametrize(("family", "tower"), [("qwen3_vl", "trained"), ("qwen2_5_vl", "projector"), ("qwen3_5", "frozen")])
+@pytest.mark.parametrize(
+    ("family", "tower"), [("qwen3_vl", "trained"), ("qwen2_5_vl", "projector"), ("qwen3_5", "frozen")]
+)
 @pytest.mark.sample(1)
 def test_videos_train_with_each_samples_own_positions(pool, model_of, tmp_path, family, tower):
     settings = "parallel.sp=2", "parallel.engine=fsdp", "data.packing=best_fit", "train.micro_batch_size=2"
@@ -121,7 +123,17 @@ def test_lora_adapts_the_tower_and_pairs_take_images_with_worker_processes(model
     path, _ = write_run(tmp_path, model_of("idefics3"))
     pairs = [{"prompt": "Which?", "chosen": "This.", "rejected": "No, that.", "image": f"{n}.png"} for n in range(3)]
     write_lines(tmp_path / "chats.jsonl", pairs)
-    alone(train, None, path, "dpo={}", "model.lora.rank=2", "model.tower=trained", "train.lr=1", "data.eval_fraction=0.3", "data.seq_len=90")  # fmt: skip
+    alone(
+        train,
+        None,
+        path,
+        "dpo={}",
+        "model.lora.rank=2",
+        "model.tower=trained",
+        "train.lr=1",
+        "data.eval_fraction=0.3",
+        "data.seq_len=90",
+    )
     assert logged_curve(tmp_path / "out")[0] == pytest.approx(torch.tensor(2.0).log().item())
     base = transformers.AutoModelForImageTextToText.from_pretrained(model_of("idefics3"))
     adapted = PeftModel.from_pretrained(base, tmp_path / "out" / "final" / "adapter")
@@ -137,11 +149,17 @@ def test_the_forms_of_trl_llamafactory_and_swift_give_the_same_rows(model_of, tm
         {"messages": [say("user", blank, blank, "See?"), answer], "images": names},
         {"messages": [say("user", "See?"), answer], "images": [{"bytes": None, "path": name} for name in names]},
         {"messages": tagged, "images": names, "videos": []},
-        {"conversations": [{"from": "human", "value": "<image><image>See?"}, {"from": "gpt", "value": "Both."}], "image": names},
+        {
+            "conversations": [{"from": "human", "value": "<image><image>See?"}, {"from": "gpt", "value": "Both."}],
+            "image": names,
+        },
         {"instruction": "<image><image>See?", "output": "Both.", "images": names},
         {"prompt": [say("user", "See?")], "completion": [answer], "images": [f"file://{tmp_path}/0.png", "1.png"]},
-        {"messages": [say("user", {"type": "image_url", "image_url": {"url": uri}}, blank, "See?"), answer], "images": names[1:]},
-    ]  # fmt: skip
+        {
+            "messages": [say("user", {"type": "image_url", "image_url": {"url": uri}}, blank, "See?"), answer],
+            "images": names[1:],
+        },
+    ]
     digests = set()
     for number, form in enumerate(forms):
         digests.add(rows_of(path, f"data.files={write_lines(tmp_path / f'{number}.jsonl', [form])}").digest)

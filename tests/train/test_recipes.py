@@ -6,6 +6,7 @@ import pytest
 
 from seqpar.train.config_file import load_config, recipes
 from seqpar.train.text import find_files
+from tests.train.media import write_model, write_run
 from tests.train.runs import engine, final_model, logged, train
 from tests.train.test_engines import other_model
 
@@ -29,8 +30,14 @@ def test_a_recipe_trains_with_a_tiny_model_in_place_of_its_own(pool, name, tiny_
     if config.parallel.ep > 1:
         experts = {"num_local_experts": 4, "max_position_embeddings": 256}
         small += other_model(tiny_model, tmp_path / "moe", "mixtral", **experts), "parallel.ep=4"
+    if config.model.tower != "frozen":
+        write_run(tmp_path, write_model(tmp_path / "seeing", "idefics3"))
+        small += f"model.name={tmp_path}/seeing", f"data.files={tmp_path}/chats.jsonl", "data.seq_len=200"
+        small += ("data.video_options=null",)
     pool.run(4, train, name, *sizes, *small, "train.steps=1", f"output={tmp_path}/out")
     assert len(logged(tmp_path / "out")) == 1
+    if config.model.tower != "frozen":
+        return
     factor = config.model.rope_scaling.factor if config.model.rope_scaling else 1
     assert final_model(tmp_path / "out").config.max_position_embeddings == 256 * factor
 

@@ -24,12 +24,22 @@ def folder(tmp_path_factory):
 
 def _rows(name, folder):
     def row(number):
-        prompt, good, bad = [say("user", f"What is {number}?")], [say("assistant", "A" * number)], [say("assistant", "No.")]
+        prompt, good, bad = (
+            [say("user", f"What is {number}?")],
+            [say("assistant", "A" * number)],
+            [say("assistant", "No.")],
+        )
         text = {"SFT": {"messages": prompt + good}, "DPO": {"prompt": prompt, "chosen": good, "rejected": bad}}
-        return text.get(name, {"prompt": prompt}) | {"images": [str(folder / f"{(number + n) % 8}.png") for n in range(1 + number % 2)]}
+        return text.get(name, {"prompt": prompt}) | {
+            "images": [str(folder / f"{(number + n) % 8}.png") for n in range(1 + number % 2)]
+        }
 
     def as_text(example):
-        return {key: [x | {"content": x["content"][0]["text"]} for x in value] for key, value in example.items() if key != "images"}
+        return {
+            key: [x | {"content": x["content"][0]["text"]} for x in value]
+            for key, value in example.items()
+            if key != "images"
+        }
 
     rows = datasets.Dataset.from_list([(example := row(number)) | as_text(example) for number in range(1, 9)])
     return rows.cast_column("images", datasets.List(datasets.Image()))
@@ -41,7 +51,9 @@ def _rows(name, folder):
 def test_trl_trains_on_images_as_on_one_process(job, folder, tmp_path, name, family, ranks, sp):
     given = {"train_dataset": _rows(name, folder), "eval_dataset": None}
     given |= {"reward_funcs": [vowels]} if name == "GRPO" else {}
-    options = {"generation_kwargs": {"suppress_tokens": list(range(258, 280))}} if name == "GRPO" else {"max_length": None}
+    options = (
+        {"generation_kwargs": {"suppress_tokens": list(range(258, 280))}} if name == "GRPO" else {"max_length": None}
+    )
     compare(job, ranks, sp, name, folder, tmp_path, model=family, given=given, evaluate=False, **options)
 
 
@@ -61,7 +73,9 @@ class Collator:
 def _with_trainer(folder, output, sp=None):
     groups = dist.get_world_size() // sp if sp else 1
     sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2 // groups, "max_steps": 2}
-    args = transformers.TrainingArguments(output, **SGD, **sizes, remove_unused_columns=False, ddp_find_unused_parameters=False)
+    args = transformers.TrainingArguments(
+        output, **SGD, **sizes, remove_unused_columns=False, ddp_find_unused_parameters=False
+    )
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder / "idefics3")
     given = {"data_collator": Collator(folder), "train_dataset": [{"number": number} for number in range(4)]}

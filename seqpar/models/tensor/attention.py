@@ -67,8 +67,8 @@ def attend(
         parts = [runner.local(x, placed) for x in (q, k, v)]
         if mask is not None and type(mask) is Tensor and mask.stride(-2) == 0 and not mask.requires_grad:
             mask = mask[..., :1, :]
-        here = here if parts[0].numel() else _of_nothing
-        out = runner.drawing(dropout_p > 0, here, *parts, _mask_for(runner, mask, placed), is_causal=is_causal)
+        kernel = here if parts[0].numel() else _of_nothing
+        out = runner.drawing(dropout_p > 0, kernel, *parts, _mask_for(runner, mask, placed), is_causal=is_causal)
         return as_kernels_have_it(runner, out, placed)
 
     queries, keys = own or runner.evenly(2, q.shape[2]), keys if keys and keys.dim == 2 else None

@@ -23,7 +23,7 @@ class _Selection(NamedTuple):
     shape: tuple[int, ...]  # of the result
     rest: tuple[int, ...]  # of a slice
     placement: Placement
-    index: tuple[Tensor, ...]  # of this rank's slices, in its shard
+    places: tuple[Tensor, ...]  # of this rank's slices, in its shard
     has_repeats: bool
 
 
@@ -35,7 +35,7 @@ def get(runner: Any, x: Any, index: Any) -> Any:
         return x[rows].flatten()
     if (found := _selection(runner, x, index)) is None:
         return NotImplemented
-    return runner.split(shard_of(x)[found.index], found.placement).reshape(found.shape)
+    return runner.split(shard_of(x)[found.places], found.placement).reshape(found.shape)
 
 
 def put(runner: Any, x: Any, index: Any, value: Any) -> Any:
@@ -45,7 +45,7 @@ def put(runner: Any, x: Any, index: Any, value: Any) -> Any:
     if found is None or found.has_repeats or value.shape != found.shape:
         return NotImplemented
     part = runner.local(value.reshape(-1, *found.rest), found.placement)
-    shard_of(x).index_put_(found.index, part)
+    shard_of(x).index_put_(found.places, part)
     x.after_a_change()
     return None
 

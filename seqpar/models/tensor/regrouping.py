@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from seqpar._compat.torch import no_torch_function
-from seqpar.models.arguments import mapped, tensors_in
+from seqpar.models.arguments import mapped
 from seqpar.models.placement import PACKED, Placement
 from seqpar.models.relocation import is_free
 from seqpar.models.shapes import ShapeOnly, Spec, result_like
 from seqpar.models.tensor import indexing
 from seqpar.models.tensor.program import frozen, program_for
-from seqpar.models.tensor.split import Described, SplitTensor, placement_of, shard_of, split
+from seqpar.models.tensor.split import Described, SplitTensor, placement_of, shard_of, split, split_in
 from seqpar.partition.spread import Spread
 
 
@@ -45,7 +45,7 @@ def instead(runner: Any, func: Any, args: tuple, kwargs: dict) -> Any:
         return func(args[0], *sizes[0], **sizes[1])
     if func in _BY_PLACE and (result := _BY_PLACE[func](runner, *args, **kwargs)) is not NotImplemented:
         return result
-    found = [x for x in tensors_in((args, kwargs)) if _can_regroup(x)]
+    found = [x for x in split_in((args, kwargs)) if _can_regroup(x)]
     if not found:
         return NotImplemented
     x = max(found, key=lambda each: each.shape.numel())
@@ -56,11 +56,12 @@ def instead(runner: Any, func: Any, args: tuple, kwargs: dict) -> Any:
         changed = tuple(other if part is x.described else part for part in key)
         program = program_for(func, changed, runner.mesh.sp_rank, runner.surroundings())
         if not isinstance(program, str) and (not program.changed or is_free(x.placement, placement)):
-            moved = {id(y): regrouped(y, placement) for y in found if y.described is x.described}
-            args, kwargs = mapped(lambda y, moved=moved: moved.get(id(y), y), (args, kwargs), SplitTensor)
-            result = runner.call(func, (), args, kwargs)
-            return x if program.changed and result is moved[id(x)] else result
-    return NotImplemented
+            break
+    else:
+        return NotImplemented
+    moved = {id(y): regrouped(y, placement) for y in found if y.described is x.described}
+    result = runner.call(func, (), *mapped(lambda y: moved.get(id(y), y), (args, kwargs), SplitTensor))
+    return x if program.changed and result is moved[id(x)] else result
 
 
 def _as_numbers(tree: Any) -> Any:

@@ -71,7 +71,7 @@ class Maker:
         for number, row in enumerate(rows):
             at = 2
             for kind, count in row:
-                ids[number, at : at + count], types[number, at : at + count] = self._token(kind), _TYPES[kind]
+                ids[number, at : at + count], types[number, at : at + count] = self._token(kind) or 0, _TYPES[kind]
                 at += count + 2
             real[number, at + 4 :] = 0
         batch = {"input_ids": ids, "attention_mask": real, "labels": ids.masked_fill((types != 0) | (real == 0), -100)}
@@ -148,7 +148,11 @@ def _pictures(config: Any, part: Any, kind: str, count: int, accepted: Any) -> I
     areas, flat = sizes.prod(1), colors * patch * patch
     if f"{kind}_grid_thw" in accepted:
         grids, total = torch.nn.functional.pad(sizes, (1, 0), value=frames), int(areas.sum()) * frames
-        shapes = [(total, flat * _number(both, "temporal_patch_size", 1)), (total, flat), (total, colors, patch, patch)]
+        shapes = [
+            (total, flat * _number(both, "temporal_patch_size patch_temporal", 1)),
+            (total, flat),
+            (total, colors, patch, patch),
+        ]
         for shape, by_frame in product([*shapes, (1, *shapes[2])], (False, True)[:frames]):
             merges = {f"{kind}_merge_sizes": torch.full([count], merge)}
             yield shape, {f"{kind}_grid_thw": grids, _BY_FRAME: by_frame} | merges
@@ -183,7 +187,8 @@ def _sounds(part: Any, count: int) -> Iterator[tuple[tuple[int, ...], Media]]:
     length = 2 * _number([part], "max_source_positions", 32)
     real = torch.arange(length) < length - length // 4 * (torch.arange(count)[:, None] % 3)
     masks = {"feature_attention_mask": real.long(), "input_features_mask": real}
-    yield from (((count, bins, length), masks), ((count, length, bins), masks))
+    for each in (masks, {name: x.long() for name, x in masks.items()}):
+        yield from (((count, bins, length), each), ((count, length, bins), each))
 
 
 class _Counted(Exception):

@@ -149,11 +149,11 @@ def _reconcile_towers(small: dict[str, Any]) -> None:
     for name in _LISTS_OF_LAYERS.split():
         if isinstance(small.get(name), list | tuple):
             small[name] = list(dict.fromkeys(max(min(x, 1), -2) for x in small[name] if type(x) is int))
-    if isinstance(sight := small.get("vision_config"), dict) and isinstance(text := small.get("text_config"), dict):
-        # Models with three axes of positions have a default for their shares that fits only the real size of a head.
-        if "spatial_merge_size" in sight and "rope_type" in (rope := text.get("rope_parameters") or {}):
-            rope.setdefault("mrope_section", [])
-            _reconcile(text)
+    sight, text = small.get("vision_config") or {}, small.get("text_config") or {}
+    # Models with three axes of positions have a default for their shares that fits only the real size of a head.
+    if "spatial_merge_size" in sight and "rope_type" in (rope := text.get("rope_parameters") or {}):
+        rope.setdefault("mrope_section", [])
+        _reconcile(text)
     for name in small.keys() & {"text_hidden_size", "vision_output_dim", "projector_input_dim", "projector_output_dim"}:
         small[name] = small[name] and min(small[name], HIDDEN)
     if "pixel_shuffle_ratio" in small:  # its projector takes the tower's output as `intermediate_size`

@@ -1,4 +1,4 @@
-"""What a vision tower adds to a pass, from its sizes. Its code reads values, so it cannot be traced as the text's is."""
+"""What a vision tower adds to a pass, from its sizes. Its code reads values, so it cannot be traced."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -43,8 +43,8 @@ class TowerLoad:
         per_token = image / whole.mm_tokens_per_image if hasattr(whole, "mm_tokens_per_image") else merge**2
         layers = [x for name, x in blocks[0].named_modules() if type(x) is nn.Linear and "lora_" not in name]
         width = min(x.in_features for x in layers)
-        # Each product's result, and as much again for the norms, the activation and attention.
-        saved = sum(x.out_features for x in layers) + max(x.in_features for x in layers) + 4 * width
+        # Each product's result, the activation's, and those of the two norms and of attention.
+        saved = sum(x.out_features for x in layers) + max(x.in_features for x in layers) + 3 * width
         flops = len(blocks) * (2 * sum(x.in_features * x.out_features for x in layers) + 4 * image * width)
         pixels = 3 * patch**2 * getattr(sight, "temporal_patch_size", 1)
         learns = any(p.requires_grad for block in blocks for p in block.parameters())
@@ -54,7 +54,9 @@ class TowerLoad:
         """Return the bytes that a rank keeps while the text's layers run, and those that one block works with."""
         patches, size = self._on_a_rank(config, sp), 2 if config.train.dtype == "bfloat16" else 4
         kept = self.blocks * (self.width if self._recomputes(config) else self.saved) * self.learns
-        return int(patches * (4 * self.pixels + size * (kept + self.width))), int(patches * size * self.saved * 1.5)
+        # Beside the gradients of its widest tensors, a block holds what it has not kept.
+        working = self.saved * (1 / 3 + (self._recomputes(config) or not self.learns))
+        return int(patches * (4 * self.pixels + size * kept)), int(patches * size * working)
 
     def work(self, config: Config, sp: int) -> tuple[float, float]:
         """Return a rank's useful operations in a pass, and those with the recomputation."""

@@ -139,8 +139,8 @@ class ChatReader:
                 texts.append(self._mark(PART_TYPES[kind], self._present(part)))
             else:
                 raise SeqparError(
-                    f"{self.where} has a message part of the type {kind or part!r:.40}, and only text, images and videos "
-                    "can be trained on. Write calls as tool_calls and results as tool messages, or remove the record."
+                    f"{self.where} has a message part of the type {kind or part!r:.40}, and only text, images and "
+                    "videos are read. Write calls as tool_calls and results as tool messages, or remove the record."
                 )
         return "".join(texts)
 
@@ -148,9 +148,9 @@ class ChatReader:
         for name in part.keys() - {"type", "index", *SOURCES}:
             if part[name] != "":
                 self.tally.note("message field", self.where, detail=name)
-        if (name := next((name for name in SOURCES if part.get(name)), None)) is None:
+        if (key := next((name for name in SOURCES if part.get(name)), None)) is None:
             return mark(kind)
-        self.named.append(f"data:,{part[name]}" if name == "base64" else part[name])
+        self.named.append(f"data:,{part[key]}" if key == "base64" else part[key])
         return mark(kind, len(self.named) - 1)
 
     def _call(self, call: Any) -> Message:

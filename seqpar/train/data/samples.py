@@ -38,7 +38,7 @@ def _decoded(tokenizer: Any, tokens: list[int]) -> str:
 
 def _text(tokenizer: Any, tokens: list[int]) -> str:
     """The places of an image's features are shown once, with their number."""
-    special, parts, plain = tokenizer.added_tokens_decoder, [], list[int]()
+    special, parts, plain = tokenizer.added_tokens_decoder, list[str](), list[int]()
     for token, run in groupby(tokens):
         count = len(list(run))
         plain += [token] * (1 if token in special else count)

@@ -153,7 +153,7 @@ class Encoder:
         return replace(_piece(passage, whole, targets, example=True), media=[sample])
 
     def _rendered(self, where: str, chat: Chat, tally: Tally) -> tuple[str, Spans]:
-        """A model that takes images may have a template only in its processor, or one that takes only lists of parts."""
+        """A model that takes images may have a template only in its processor, or one that needs lists of parts."""
         try:
             if not chat.media:
                 return self.chats.render(where, chat, tally)

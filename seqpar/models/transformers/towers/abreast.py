@@ -90,6 +90,7 @@ class Abreast:
 
     def _wait_for(self, number: int, given: Any) -> None:
         """Return once no group wants an earlier part than this one."""
+        assert dist.group.WORLD is not None
         while True:
             rows = agree(dist.group.WORLD, "the calls of a model's towers", lambda: Summary(counts=[number]))
             wanted = [each for (each,) in rows]

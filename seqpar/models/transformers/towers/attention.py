@@ -42,14 +42,14 @@ def names_for(tower: nn.Module, text: Any) -> Iterator[tuple[Any, str]]:
     for modules in by_config.values():
         stock = attention_name(modules[0].config)
         if all(package_of(x) == "transformers" and interface.uses_standard_attention(x, stock) for x in modules):
-            is_packed = "flash" in stock or any(_takes_edges(type(module)) for module in modules)
+            is_packed = "flash" in stock or any(_takes_edges(type(module).forward) for module in modules)
             if "flash" in stock or stock == "sdpa" or (stock == "eager" and is_packed):
                 yield modules[0].config, _name_around(stock, is_packed)
 
 
 @cache
-def _takes_edges(kind: Any) -> bool:
-    return "cu_seqlens" in inspect.signature(kind.forward).parameters
+def _takes_edges(forward: Any) -> bool:
+    return "cu_seqlens" in inspect.signature(forward).parameters
 
 
 @cache
@@ -80,7 +80,8 @@ def _attend(
     attention_mask: Any = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Any]:
-    (runner := present_runner.get()).note_checkpoint()
+    runner: Any = present_runner.get()
+    runner.note_checkpoint()
     edges, key_edges, *_ = (kwargs.pop(name, None) for name in EDGES)
     is_flash = "flash" in stock
     plain = partial(interface.attend, "sdpa" if is_flash else stock, module)

@@ -1,4 +1,4 @@
-"""Running a tower or a projector on split tensors. Its images are cut where they enter, and evened out at its blocks."""
+"""Running a tower or a projector on split tensors. Images are cut where they enter, and evened out at its blocks."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace

@@ -67,7 +67,8 @@ class Loader:
 
     def completed(self, rows: Sequence[int], batch: dict[str, Any]) -> dict[str, Any]:
         """Return the text's `batch` with the pixels, and with the positions that they give its tokens."""
-        samples, owners, futures = self._started.pop(key := tuple(rows), None) or self._start(key)
+        key = tuple(rows)
+        samples, owners, futures = self._started.pop(key) if key in self._started else self._start(key)
         if self._coming and self._coming[0] == key:
             self._coming.popleft()
         self._look_ahead()

@@ -52,8 +52,8 @@ class Processing:
             known = own.valid_kwargs.__annotations__ if own else {}
             if unknown := sorted(options.keys() - known.keys()):
                 raise SeqparError(
-                    f"data.{kind}_options has {unknown[0]}, which the processor of {model.name} does not read. Use some "
-                    f"of: {', '.join(sorted(known)) or 'none'}."
+                    f"data.{kind}_options has {unknown[0]}, which the processor of {model.name} does not read. Use "
+                    f"some of: {', '.join(sorted(known)) or 'none'}."
                 )
         return found
 
@@ -106,8 +106,8 @@ class Processing:
                 or (x.shape[:2] == size and name.endswith("mask") and "pixel" not in name)
             ):
                 raise SeqparError(
-                    f"The processor of {self.model.name} gives {name}, which cannot be packed with other samples. Train "
-                    "this model with seqpar.Trainer and its own collator."
+                    f"The processor of {self.model.name} gives {name}, which cannot be packed with other samples. "
+                    "Train this model with seqpar.Trainer and its own collator."
                 )
         return by_token, rest
 

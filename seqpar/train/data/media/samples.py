@@ -111,8 +111,8 @@ def _fetched(where: str, reference: Reference) -> Reference:
         return replace(reference, data=system.cat_file(path, **options))
     except Exception as error:  # each protocol has errors of its own
         raise SeqparError(
-            f"{where} has the {reference.kind} {reference.url!r:.200}, which cannot be fetched: {error!r:.200}. Mend or "
-            "remove the record."
+            f"{where} has the {reference.kind} {reference.url!r:.200}, which cannot be fetched: {error!r:.200}. Mend "
+            "or remove the record."
         ) from None
 
 
