@@ -42,7 +42,7 @@ def assert_near(got, expected, scale=None, what=""):
     torch.testing.assert_close(got, expected, rtol=0, atol=1e-4 * float(scale), msg=lambda text: f"{what}: {text}")
 
 
-def assert_same(mesh, split, stock, inputs, around=nullcontext, is_averaged=False):
+def assert_same(mesh, split, stock, inputs, around=nullcontext, is_averaged=False, is_compiled=False):
     given = [inputs | {"hidden_states": inputs["hidden_states"].clone().requires_grad_()} for _ in range(2)]
     with around():
         got, expected = split(**given[0]), stock(**given[1])
@@ -55,6 +55,9 @@ def assert_same(mesh, split, stock, inputs, around=nullcontext, is_averaged=Fals
     assert_near(*(each["hidden_states"].grad for each in given))
     largest = max(p.grad.abs().max() for p in stock.parameters() if p.grad is not None)
     for (name, p), whole in zip(split.named_parameters(), stock.parameters(), strict=True):
+        if is_compiled and whole.grad is None:  # torch gives a graph's unused outputs a gradient of zeros
+            assert p.grad is None or not (p.grad.full_tensor() if is_averaged else p.grad).any(), name
+            continue
         assert (p.grad is None) == (whole.grad is None), name
         if p.grad is not None:
             mean = (
@@ -86,7 +89,8 @@ def test_a_rank_may_be_left_with_no_tokens(pool, name):
 
 
 def saved_bytes(model, inputs):
-    weights, saved = {x.untyped_storage().data_ptr() for x in (*model.parameters(), *model.buffers())}, {}
+    tables = [x for module in model.modules() for x in vars(module).values() if isinstance(x, torch.Tensor)]
+    weights, saved = {x.untyped_storage().data_ptr() for x in (*model.parameters(), *model.buffers(), *tables)}, {}
 
     def note(x):
         saved[x.untyped_storage().data_ptr()] = x.untyped_storage()
@@ -129,7 +133,7 @@ def _with(mesh, name, feature):
         split = seqpar.parallelize(split, plan={next(iter(blocks_in(split))): "gather"}, mesh=mesh)
     if feature == "pickled":
         split = seqpar.parallelize(pickle.loads(pickle.dumps(split)), mesh=mesh)
-    assert_same(mesh, split, stock, inputs, is_averaged="FSDP2" in feature)
+    assert_same(mesh, split, stock, inputs, is_averaged="FSDP2" in feature, is_compiled="compiled" in feature)
     if "checkpointing" in feature and "FSDP2" not in feature:
         assert saved_bytes(split, inputs) < saved_bytes(stock, inputs) / 4
 

@@ -65,6 +65,17 @@ class Recipe(NamedTuple):
             made[id(self)] = self._replace(operands=tuple(parts))
         return made[id(self)]
 
+    def detached(self, known: dict[int, tuple["Recipe", "Recipe"]]) -> "Recipe":
+        """Return it without gradients. `known` has each recipe that has been asked so far, with its answer.
+
+        What was one part stays one, since a reentrant checkpoint must get the same parts with gradients and without.
+        """
+        if id(self) not in known:
+            parts = (x.detached(known) if type(x) is Recipe else x.detach() for x in self.operands)
+            made = self._replace(operands=tuple(parts))
+            known[id(self)], known[id(made)] = (self, made), (made, made)
+        return known[id(self)][1]
+
     def taken_apart(self) -> tuple["Recipe", list[Tensor]]:
         """Return the recipe with None for each of its tensors, and those."""
         found: list[Tensor] = []

@@ -145,7 +145,8 @@ class Watch(TorchFunctionMode):
             return NotImplemented
         operands = tuple(x.recipe if type(x) is SplitTensor else _private(x) for x in given)
         if not torch.is_grad_enabled():
-            operands = Recipe(operands).with_leaves(Tensor.detach).operands
+            known = self.runner.memo.setdefault("detached", {})
+            operands = Recipe(operands).detached(known).operands
         if program.changed:
             x = given[0]
             is_alone = type(x) is SplitTensor and "local" not in vars(x) and sum(t() is not None for t in x.twins) == 1
