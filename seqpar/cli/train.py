@@ -143,7 +143,8 @@ def _advising(job: "Run") -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         print("Out of memory. Looking for settings that fit.", file=sys.stderr, flush=True)
-        fix = advice(job.config, job.mesh.device, job.mesh.sp_size * job.mesh.dp_size)
+        share = job.rows.image_share if "data" in vars(job) else 0  # the data may be what it ran out on
+        fix = advice(job.config, job.mesh.device, job.mesh.sp_size * job.mesh.dp_size, share)
         raise SeqparError(f"The run ran out of memory after {job.position.step} step(s). {fix}") from None
 
 

@@ -19,6 +19,7 @@ from seqpar.memory.settings import LEAN
 from seqpar.models.placement import Placement
 from seqpar.models.relocation import relocated
 from seqpar.models.transformers.towers.dealing import spread_of
+from seqpar.models.transformers.towers.held import HeldRows
 from seqpar.partition.runs import runs_of, union
 from seqpar.partition.spread import Spread
 from tests.integrations.families import assert_same_gradients, assert_same_step, twins
@@ -128,6 +129,20 @@ def test_a_rank_has_its_share_of_the_products_and_of_the_peak(pool, case, ranks)
     for work, peak in pool.run(ranks, _shares, case):
         assert work <= 1.2 / ranks
         assert peak <= 1.3 / ranks
+
+
+def _held(mesh):
+    model, stock = twins(build("gemma3"), mesh)
+    batch = batch_for(stock, 2, rows=2)
+    batch = {name: batch[name][:1].repeat(2, 1) for name in ("input_ids", "labels")} | {
+        "pixel_values": batch["pixel_values"]
+    }
+    held = HeldRows(batch["pixel_values"][mesh.sp_rank, None], Spread.even(2, 2))
+    assert_same_step(model, stock, mesh, batch | {"pixel_values": held}, batch)
+
+
+def test_rows_with_one_text_and_other_images_share_nothing_though_each_rank_holds_its_own(pool):
+    pool.run(2, _held)
 
 
 def _generates(mesh):

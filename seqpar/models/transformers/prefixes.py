@@ -10,7 +10,7 @@ from torch import Tensor
 from seqpar._compat.torch import version_of
 from seqpar.kernels import Mask, Request, RingKernel
 from seqpar.layout import gathered
-from seqpar.models.arguments import tensors_in
+from seqpar.models.arguments import leaves, tensors_in
 from seqpar.models.origins import has_users_forward, users_code_in
 from seqpar.models.tensor.split import SplitTensor, shard_of
 from seqpar.models.transformers import rotary
@@ -22,6 +22,7 @@ from seqpar.models.transformers.packed_calls import Call
 from seqpar.models.transformers.packing import Packing, is_packed
 from seqpar.models.transformers.padding import SCORED, Kept, has_dropout
 from seqpar.models.transformers.subjects import OF_THE_BATCH
+from seqpar.models.transformers.towers.held import HeldRows
 from seqpar.parallel.options import Options
 from seqpar.partition.prefixes import Arrangement, as_tree
 from seqpar.partition.runs import count
@@ -48,7 +49,9 @@ def why_apart(anatomy: Anatomy, kwargs: dict[str, Any], marks: Marks, how: Optio
         fits = name in _OTHERS or (
             name in _OF_A_TOKEN and isinstance(value, Tensor) and value.shape[-1:] == ids.shape[1:]
         )
-        if tensors_in(value) and not (fits and (name != "attention_mask" or getattr(value, "ndim", 0) == 2)):
+        if leaves(value, (Tensor, HeldRows)) and not (
+            fits and (name != "attention_mask" or getattr(value, "ndim", 0) == 2)
+        ):
             return f"the call has {name}, by which rows with the same ids may differ"
     if kwargs.get("return_shards"):
         return "the call asks for shards"

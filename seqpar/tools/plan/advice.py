@@ -26,7 +26,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
-def advice(config: Config, device: torch.device, ranks: int) -> str:
+def advice(config: Config, device: torch.device, ranks: int, image_share: float = 0) -> str:
     """Plan this run in a process of its own. Of the ranks that ask, one works and the others read its answer."""
     deadline = time.monotonic() + (patience := _PATIENCE_ALONE if ranks == 1 else _PATIENCE_WITH_PEERS)
     answer, run = config.folder / "advice.txt", config.folder / "advice.yaml"
@@ -34,6 +34,7 @@ def advice(config: Config, device: torch.device, ranks: int) -> str:
     memory, host = capacity(device, local), capacity(torch.device("cpu"), local)
     command = ["plan", str(run), f"--devices={ranks}", f"--memory={memory}", f"--host-memory={host}"]
     command += [f"--per-node={local}", *["--cpu"] * (device.type == "cpu")]
+    command += [f"--image-share={min(image_share, 0.99):.2f}"] * (image_share > 0)
     with suppress(OSError, subprocess.SubprocessError, ValueError), FileLock(config.folder / "advice.lock", patience):
         if not (run.exists() and answer.exists() and run.read_text(encoding="utf-8") == settings):
             answer.unlink(missing_ok=True)

@@ -127,6 +127,12 @@ class Mix(RowSet):
     def has_media(self) -> bool:
         return any(rows.media for rows in self.sets)
 
+    @property
+    def image_share(self) -> float:
+        """Of all places in the rows, those that images and videos take."""
+        places = sum(rows.summary["counts"]["rows"] * rows.ids.shape[1] for rows in self.sets)
+        return sum(rows.summary["media"]["tokens"] for rows in self.sets if rows.media) / places
+
     def located(self, chosen: Sequence[int]) -> list[Located]:
         """Return the samples with images or videos, in the order of the batch's tokens."""
         found = []

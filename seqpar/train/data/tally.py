@@ -96,7 +96,8 @@ def describe(summary: dict[str, Any], places: dict[str, str]) -> str:
         f"{summary['seq_len']:,}, with {padding:.1%} padding"
     ]
     if media := summary.get("media"):
-        lines.append(" and ".join(f"{count:,} {kind}(s)" for kind, count in sorted(media["counts"].items())))
+        files = " and ".join(f"{count:,} {kind}(s)" for kind, count in sorted(media["counts"].items()))
+        lines.append(f"{files} take {media['tokens'] / counts['tokens']:.0%} of the tokens")
     if spread := summary.get("lengths"):
         lines.append("lengths in tokens: " + ", ".join(f"{name} {length:,}" for name, length in spread.items()))
     if padding > 0.1 and counts["rows"] > 10 and summary.get("packing") != "best_fit":

@@ -29,6 +29,7 @@ class Sample:
     units: list[tuple[list[File], int]]
     by_token: dict[str, list[tuple[int, int]]]  # the model's other inputs for each token: values, and how often
     end: int  # no later token stands for pixels
+    tokens: int  # that its images and videos take
 
 
 def expanded(
@@ -48,7 +49,8 @@ def expanded(
             units = [([file], _size(each)) for file, each in zip(files, apart, strict=True)]
     runs = {name: [(value, len(list(run))) for value, run in groupby(x.tolist())] for name, x in by_token.items()}
     end = len(whole) - max(len(ids) - places[-1] - 1 - _FRINGE, 0)
-    return whole, _carried_over(where, ids, targets, places, whole), Sample(where, units, runs, int(end))
+    sample = Sample(where, units, runs, int(end), len(whole) - len(ids) + len(places))
+    return whole, _carried_over(where, ids, targets, places, whole), sample
 
 
 def _places(processing: Processing, where: str, references: Sequence[Reference], ids: np.ndarray) -> list[int]:

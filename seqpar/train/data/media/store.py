@@ -28,7 +28,7 @@ class MediaWriter:
     """It makes no file for data that has no media."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.counts = folder, Counter[str]()
+        self.folder, self.counts, self.tokens = folder, Counter[str](), 0
         self._ends, self._kept = [0], dict[str, list[int]]()
         self._digest = hashlib.blake2b(digest_size=8)
 
@@ -51,6 +51,7 @@ class MediaWriter:
             # What the model learns does not depend on where the files lie.
             self._digest.update(repr((len(self._ends), lane, at, [x["hash"] for x in files_of(sample)])).encode())
             self.counts.update(file["kind"] for files, _ in sample.units for file in files if not lane)
+            self.tokens += sample.tokens
 
     def finish(self) -> dict[str, Any] | None:
         """Return what the cache's summary says of the media."""
@@ -59,7 +60,12 @@ class MediaWriter:
         np.array(self._ends, "<i8").tofile(self.folder / "media.ends")
         (self.folder / "media.files").touch()
         checksums = [hash_of(str(self.folder / name)) for name in _NAMES]
-        return {"digest": self._digest.hexdigest(), "checksums": checksums, "counts": self.counts}
+        return {
+            "digest": self._digest.hexdigest(),
+            "checksums": checksums,
+            "counts": self.counts,
+            "tokens": self.tokens,
+        }
 
 
 class MediaRows:
