@@ -9,15 +9,19 @@ import threading
 from unittest import mock
 
 import datasets
+import numpy as np
 import pytest
 import torch
 import transformers
 from peft import PeftModel
+from PIL import Image
 
 from seqpar import SeqparError
 from seqpar.train.config_file import load_config
 from seqpar.train.data.cache import Tokeniser
 from seqpar.train.data.media import processing
+from seqpar.train.data.media.decoding import decoded
+from seqpar.train.data.media.references import Reference
 from seqpar.train.data.samples import samples
 from seqpar.train.loading import load_tokenizer
 from tests.train.media import plain_run, say, write_image, write_lines, write_model, write_run, write_video
@@ -99,15 +103,18 @@ def test_videos_are_read_from_any_container_or_from_frames_and_a_broken_one_is_n
         rows = rows_of(path, *overrides)
         token = transformers.AutoConfig.from_pretrained(model_of("qwen2_5_vl")).video_token_id
         assert (rows.batch(range(rows.count))["input_ids"] == token).sum() == places
-    (tmp_path / "a.mkv").write_bytes(b"no video")
-    with pytest.raises(SeqparError, match=r"line 2, has the video .*a\.mkv, which cannot be read"):
-        rows_of(path)
+    write_video(tmp_path / "a.mp4", frames=1)
+    assert rows_of(path).count
+    for data in ((whole := (tmp_path / "a.mkv").read_bytes())[: len(whole) * 2 // 3], b"no video"):
+        (tmp_path / "a.mkv").write_bytes(data)
+        with pytest.raises(SeqparError, match=r"line 2, has the video .*a\.mkv, which cannot be read"):
+            rows_of(path)
 
 
 def _decodes(mesh, path):
-    with mock.patch.object(processing, "decoded", side_effect=processing.decoded) as decoded:
+    with mock.patch.object(processing, "decoded", side_effect=processing.decoded) as spy:
         train(mesh, path, "train.epochs=1", "checkpoint.last=false")
-    return decoded.call_count
+    return spy.call_count
 
 
 def test_each_image_is_decoded_by_one_rank_and_no_pixels_are_cached(pool, model_of, tmp_path):
@@ -149,6 +156,7 @@ def test_the_forms_of_trl_llamafactory_and_swift_give_the_same_rows(model_of, tm
         {"messages": [say("user", blank, blank, "See?"), answer], "images": names},
         {"messages": [say("user", "See?"), answer], "images": [{"bytes": None, "path": name} for name in names]},
         {"messages": tagged, "images": names, "videos": []},
+        {"messages": [{"role": "user", "content": "See?", "images": names}, answer]},
         {
             "conversations": [{"from": "human", "value": "<image><image>See?"}, {"from": "gpt", "value": "Both."}],
             "image": names,
@@ -179,6 +187,7 @@ def test_the_forms_of_trl_llamafactory_and_swift_give_the_same_rows(model_of, tm
 def test_bad_records_are_named_before_the_first_step(model_of, tiny_model, tmp_path):
     path, _ = write_run(tmp_path, model_of("idefics3"))
     (tmp_path / "cut.png").write_bytes((tmp_path / "2.png").read_bytes()[:999])
+    Image.new("F", (8, 8), 0.5).save(tmp_path / "float.tiff")
     good = {"prompt": "What?", "completion": "This.", "images": ["0.png"]}
     faults = {
         "the image 'none.png', and there is no such file in": {"images": ["none.png"]},
@@ -188,6 +197,8 @@ def test_bad_records_are_named_before_the_first_step(model_of, tiny_model, tmp_p
         "a video, which .* does not take|VIDEO": {"videos": ["0.png"]},
         "audios, but only": {"audios": ["0.png"]},
         "the image 5": {"images": [5]},
+        "an image or a video in an answer": {"completion": "<image>"},
+        r"the image .*float\.tiff, which cannot be read: its pixels have 32 bits": {"images": ["float.tiff"]},
     }
     for message, changed in faults.items():
         write_lines(tmp_path / "chats.jsonl", [good, good | changed])
@@ -200,6 +211,12 @@ def test_bad_records_are_named_before_the_first_step(model_of, tiny_model, tmp_p
         rows_of(path, "data.image_options={sise: 3}")
     write_lines(tmp_path / "chats.jsonl", [good | {"images": None}])
     alone(refused, None, path, "the data has no image", "model.tower=trained")
+
+
+def test_an_image_of_16_bits_is_scaled_and_not_clipped(tmp_path):
+    grey = np.arange(256, dtype=np.uint16).reshape(16, 16)
+    Image.fromarray(grey * 257).save(path := str(tmp_path / "deep.png"))
+    assert np.array_equal(np.asarray(decoded("", Reference("image", path), range, 1))[..., 0], grey)
 
 
 def test_a_cache_notices_files_that_changed_or_went_and_keeps_no_half_image(model_of, tmp_path):

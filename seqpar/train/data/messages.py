@@ -98,7 +98,9 @@ class ChatReader:
             message["reasoning_content"] = ""  # stops a template from looking for it in the content
         if content is None and (calls or "thinking" in message or role == "assistant" or self.from_table):
             content = ""
-        message["content"] = text_in(self.where, "a message with content", content)
+        own = message.pop("images", [])  # as Ollama writes them
+        marks = [self._mark("image", {"image": image}) for image in (own if isinstance(own, list) else [own])]
+        message["content"] = "".join(marks) + text_in(self.where, "a message with content", content)
         if role not in _USUAL_ROLES:
             self.tally.note("role", self.where, detail=role)
         return message, self._is_learned(given, message)

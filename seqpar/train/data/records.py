@@ -75,7 +75,7 @@ class Interpreter:
             raise SeqparError(f"{where} is nested too deeply. Mend or remove the record.") from None
         for unread, value in fields.left.items():
             if unread not in marks and (not isinstance(value, str | list | dict) or value):
-                self.tally.note("field", where, detail=unread)
+                self.tally.note("unseen" if unread in MEDIA else "field", where, detail=unread)
 
     def _keeps_answer(self, passage: Passage) -> bool:
         """Apply data.empty_prompts."""

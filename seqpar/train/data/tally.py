@@ -40,6 +40,7 @@ _REMARKS = {
     "tools": "{n:,} chat(s) have a list of tools that the chat template leaves out",
     "nulls": "{n:,} tool call(s) had null arguments, which a table writes for absent ones; those were left out",
     "field": "{n:,} record(s) have the field {detail}, which is not read",
+    "unseen": "{n:,} record(s) are no prompt with an answer, so they are learned WITHOUT their {detail}",
     "message field": "{n:,} message(s) have the field {detail}, which is not read",
     "files": "{n:,} file(s) in the folder belong to no split, and were not read",
     "lines": "datasets reads these text files with each line as a document; data.files reads a file as one",

@@ -11,6 +11,8 @@ from seqpar.train.data.media.references import Reference
 
 # From a video's metadata, the numbers of the frames to keep.
 Sampler = Callable[[Any], Sequence[int]]
+# The seconds by which a whole file may fall short of the length that it states.
+_SLACK = 0.5
 
 
 def name_of(reference: Reference) -> str:
@@ -44,6 +46,10 @@ def _image(file: Any) -> Any:
 
     image = ImageOps.exif_transpose(Image.open(file))
     image.load()
+    if image.mode.startswith("I;16"):  # converting would clip it to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        raise ValueError("its pixels have 32 bits and no known range, so save it with 8 or 16")
     return image if image.mode in ("RGB", "RGBA") else image.convert("RGBA" if image.has_transparency_data else "RGB")
 
 
@@ -54,11 +60,14 @@ def _video(file: Any, sample: Sampler) -> tuple[np.ndarray, Any]:
     # A playlist would have FFmpeg open the addresses in it.
     with av.open(file, "r", options={"protocol_whitelist": "none"}) as container:
         stream = container.streams.video[0]
-        # Not every container states its frames, and one that was cut may state more than it shows.
-        count = sum(packet.size > 0 and not packet.is_discard for packet in container.demux(stream))
-        rate = float(stream.average_rate or stream.guessed_rate or 1)
-        if count < stream.frames // 2 or not count:
-            raise ValueError(f"it ends after {count} of {stream.frames} frames")
+        # Not every container states its frames, and one that was trimmed may state more than it shows.
+        count, end = 0, 0.0
+        for packet in (each for each in container.demux() if each.size):
+            count += packet.stream is stream and not packet.is_discard
+            end = max(end, float(((packet.pts or 0) + (packet.duration or 0)) * packet.time_base))
+        rate, stated = float(stream.average_rate or stream.guessed_rate or 1), (container.duration or 0) / av.time_base
+        if not count or end + max(2 / rate, _SLACK) < stated:
+            raise ValueError(f"it ends after {end:.1f} of its {stated:.1f} seconds")
         metadata = VideoMetadata(count, rate, stream.width, stream.height, count / rate)
         metadata.frames_indices = wanted = [min(int(number), count - 1) for number in sample(metadata)]
         container.seek(0)

@@ -128,7 +128,9 @@ class Processing:
             given["num_frames"] = min(given["num_frames"], metadata.total_num_frames)
         if given.get("fps"):
             given["fps"] = min(given["fps"], metadata.fps)
-        return list(own.sample_frames(metadata, **given)) or [0]
+        if metadata.total_num_frames < 2 or metadata.duration * (given.get("fps") or metadata.fps) < 2:
+            return [0, metadata.total_num_frames - 1]  # towers take frames in pairs
+        return list(own.sample_frames(metadata, **given))
 
 
 def _parts(message: dict[str, Any]) -> Any:

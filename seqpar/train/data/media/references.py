@@ -73,8 +73,10 @@ class Finder:
 
         asking = [message for message in messages if message["role"] != "assistant"]
         if not places(mark(kind)):
-            for message in asking:
+            for message in messages if count and not places(f"<{kind}>") else asking:
                 message["content"] = message["content"].replace(f"<{kind}>", mark(kind))
+        if any(mark(kind) in message["content"] for message in messages if message["role"] == "assistant"):
+            return  # which `bind` refuses
         if not places(mark(kind)) and (first := next((x for x in asking if x["role"] == "user"), None)):
             first["content"] = mark(kind) * count + first["content"]
         if places(mark(kind)) != count:

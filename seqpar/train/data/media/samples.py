@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
@@ -35,8 +36,8 @@ class Sample:
 def expanded(
     processing: Processing, where: str, references: Sequence[Reference], text: str, ids: np.ndarray, targets: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, Sample]:
-    """`ids` and `targets` are those of `text`, which has one token for each reference."""
-    places = _places(processing, where, references, ids)
+    """`ids` and `targets` are those of `text`, which has a placeholder for each reference."""
+    places = _places(processing, where, references, text)
     references = [_fetched(where, x) for x in references]
     media = processing.decoded(where, references)
     by_token, pixels = processing.run(where, media, text)
@@ -47,25 +48,32 @@ def expanded(
         apart = [processing.run(where, [each])[1] for each in media]
         if all(_adds_up([each[name] for each in apart if name in each], x) for name, x in pixels.items()):
             units = [([file], _size(each)) for file, each in zip(files, apart, strict=True)]
+        elif len({kind for kind, _ in media}) > 1 and _size(pixels) < sum(map(_size, apart)) and _has_one_input(apart):
+            raise SeqparError(
+                f"{where} has images and videos, and the model's processor takes only one kind. Part them."
+            )
     runs = {name: [(value, len(list(run))) for value, run in groupby(x.tolist())] for name, x in by_token.items()}
     end = len(whole) - max(len(ids) - places[-1] - 1 - _FRINGE, 0)
     sample = Sample(where, units, runs, int(end), len(whole) - len(ids) + len(places))
     return whole, _carried_over(where, ids, targets, places, whole), sample
 
 
-def _places(processing: Processing, where: str, references: Sequence[Reference], ids: np.ndarray) -> list[int]:
-    places: list[int] = []
+def _places(processing: Processing, where: str, references: Sequence[Reference], text: str) -> list[int]:
+    """Return the numbers of the tokens that spell the placeholders."""
+    inside = np.zeros(len(text) + 1, bool)
     for kind in dict.fromkeys(x.kind for x in references):
         if (token := processing.placeholder(kind)) is None:
             raise SeqparError(f"{where} has a {kind}, which {processing.model.name} does not take. Remove the record.")
-        found = np.flatnonzero(ids == processing.tokenizer.convert_tokens_to_ids(token)).tolist()
-        if len(found) != (count := sum(x.kind == kind for x in references)):
+        if text.count(token) != (count := sum(x.kind == kind for x in references)):
             raise SeqparError(
-                f"{where} has {count} {kind}(s), but the chat template writes {token} {len(found)} time(s). Put them "
-                "into the user's turns, or set model.chat_template."
+                f"{where} has {count} {kind}(s), but the chat template writes {token} {text.count(token)} time(s). Put "
+                "them into the user's turns, or set model.chat_template."
             )
-        places += found
-    return sorted(places)
+        for found in re.finditer(re.escape(token), text):
+            inside[found.start() + 1 : found.end() + 1] = True
+    offsets = processing.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    starts, ends = inside.cumsum()[np.array(offsets["offset_mapping"]).T]
+    return np.flatnonzero(ends > starts).tolist()
 
 
 def _carried_over(where: str, ids: np.ndarray, targets: np.ndarray, places: list[int], whole: np.ndarray) -> np.ndarray:
@@ -98,6 +106,11 @@ def _adds_up(parts: list[np.ndarray], whole: np.ndarray) -> bool:
     if whole.ndim > 3 and len(whole) == 1 and all(len(x) == 1 for x in parts):
         parts, whole = [x[0] for x in parts], whole[0]
     return np.array_equal(joined(parts), whole)
+
+
+def _has_one_input(apart: list[Arrays]) -> bool:
+    """Return whether images and videos go to the model under the same names."""
+    return len({frozenset(each) for each in apart}) == 1
 
 
 def _size(pixels: Arrays) -> int:
