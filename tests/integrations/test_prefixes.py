@@ -98,9 +98,7 @@ def _property(mesh, family, seed):
         if apart:
             apart["labels"][apart["attention_mask"] == 1] = batch["labels"][0]
         assert_same_step(model, stock, mesh, batch, apart)
-        # Jamba's mixer has a branch for one token, so it is gathered where a last tile has one.
-        is_gathered = family == "jamba" and test_hybrids.gathered(model)
-        assert is_shared(model) or form.startswith("left") or is_gathered, (form, prefixes(model))
+        assert is_shared(model) or form.startswith("left"), (form, prefixes(model))
         if apart:
             continue
         got, logits = model(**batch, return_log_probs=True).log_probs, stock(**batch, use_cache=False).logits

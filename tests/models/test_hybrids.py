@@ -51,8 +51,8 @@ def gathered(model):
 
 
 def _exact(mesh, family, length):
-    # Among so many tokens, float32 rounding puts one on the other side of the kink in Gemma 3n's sparse activation.
-    dtype = torch.float64 if (family, length) == ("gemma3n_text", 511) else torch.float32
+    # Gemma 3n's sparse activation magnifies float32's rounding, and may put a token on the other side of its kink.
+    dtype = torch.float64 if family == "gemma3n_text" else torch.float32
     model, stock = twins(build(family).to(dtype), mesh)
     for batch in (text("right", length=length), text("left", length=2 * mesh.sp_size)):
         assert_same_step(model, stock, mesh, batch, slack=10 if dtype == torch.float64 else 1)  # its norms stay float32

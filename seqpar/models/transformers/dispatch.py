@@ -1,7 +1,7 @@
 """Running one module of a decoder: on plain shards if the verifier has cleared it, and otherwise on split tensors."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -54,6 +54,7 @@ class Dispatcher(Runner):
     wants_log_probs: LogProbs | None = None
     compares_plans: bool = False  # with the other ranks, as long as one of them may have planned otherwise
     keeps_shards: tuple[bool, ...] = (True, True)  # between modules in the trunk, and outside it
+    untiled: Collection[str] = ()  # the layers that never run in tiles, and need no verdict at their lengths
     is_dry: bool = False  # it plans, on tensors with no values, and runs no layer
     in_trunk: bool = False
     plans_differ: bool = False
@@ -107,7 +108,8 @@ class Dispatcher(Runner):
 
         def ask() -> Question:
             choices = [[at] for at in known] + list(map(options, tensors_in(given)[len(known) :]))
-            lengths = {layout.seq_len // 2} if self.is_dry else {*layout.shard_lens, *self._tile_lengths(layout)}
+            tiles = () if name in self.untiled else self._tile_lengths(layout)
+            lengths = {layout.seq_len // 2} if self.is_dry else {*layout.shard_lens, *tiles}
             return Question(described_call(given), guesses(choices), (layout.seq_len,), [(n,) for n in lengths])
 
         def subject_for(guess: Any) -> Any:
@@ -125,6 +127,7 @@ class Dispatcher(Runner):
             self.in_trunk,
             self.has_labels,
             self.size,
+            name in self.untiled,
         )
         verdict = self.planner.verdict(name, module, self.planner.question(key, ask), subject_for)
         return self._agreed(name, verdict) if self.compares_plans else verdict

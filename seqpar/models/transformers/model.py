@@ -347,7 +347,7 @@ class ParallelModel(SplitModel):
 
     def _pass(self, kwargs: dict[str, Any], marks: Marks, **settings: Any) -> Pass:
         mesh, heads = resolve(self.mesh.value), getattr(self.anatomy.config, "num_attention_heads", None)
-        settings["starts"] = marks.listed
+        settings |= {"starts": marks.listed, "untiled": self.anatomy.mixing}
         settings["packed_starts"] = marks.starts if self.anatomy.mixing else None
         # Shards that go to the caller are those of Layout(S); others may be balanced for the heads and documents.
         if not kwargs.get("return_shards"):

@@ -84,6 +84,8 @@ class Saver:
             changes.around(layer, "forward", without_checkpoint, layer)
         # A replay runs at any point of backward, without the changes that the layer had for its call.
         kind = "layers" if kind == "two_level" and (verdict.changes_inside or has_mixers or boundary) else kind
+        if has_mixers and not verdict.whole.mixes:  # its verdict does not speak for the lengths of tiles
+            settings = replace(settings, tile_layers=False)
         if saves or self.is_auto:
             save = partial(self._layer, layer, verdict, replace(settings, checkpoint=kind))
             changes.around(layer, "forward", save if boundary is None else partial(boundary, save))
