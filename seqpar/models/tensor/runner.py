@@ -38,8 +38,9 @@ FALLBACKS: dict[Any, Callable[..., Any]] = {}
 CODE_DIFFERS = "its code differs between the ranks"
 MISSED_EDIT = "it edits some of its tokens in place, and then passes them to an autograd.Function"
 _KEPT = (
-    "It reads all tokens of a tensor that was kept from a split pass, and the other ranks of its group do not. "
-    "Compute what you need on every rank, or inside the hook, and only then print or save it on one."
+    "It reads all tokens of a tensor that a hook has kept from a split pass, or of a tower's output, and the other "
+    "ranks of its group do not. Compute what you need on every rank, or inside the hook, and only then print or save "
+    "it on one."
 )
 
 
