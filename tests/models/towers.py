@@ -27,7 +27,7 @@ def build(family, attention="sdpa", **sight):
 def _built(family, attention, sight):
     config = shrink(transformers.AutoConfig.for_model(family, **{"vision_config": {}} if family == "gemma4" else {}))
     if family != "qwen2_audio":
-        config.vision_config.update(dict(sight))
+        config.vision_config.update(dict(sight, vision_use_head=False))  # as the released models have it
     kind = getattr(transformers, f"{FAMILIES[family]}ForConditionalGeneration")
     with torch.random.fork_rng(), torch.no_grad():
         model = kind._from_config(config, attn_implementation=attention)

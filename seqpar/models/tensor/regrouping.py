@@ -95,8 +95,10 @@ def _other_placements(x: SplitTensor, result: tuple[int, ...]) -> Iterator[Place
             size, rest = divmod(math.prod(result[dim + 1 :]), token)
             if not rest and size > 1 and flat.spread.length % size == 0:
                 yield Placement(flat.dim, 1, size, spread=flat.spread.coarser(size))
-    if flat.dim:
-        yield Placement(0, spread=Spread.even(x.shape[0], ranks))
+    # By images; or, for the pooling of a single one, by channels. Products sum over the last dim.
+    for dim in range(x.ndim - 1):
+        if dim != flat.dim and (dim == 0 or x.shape[dim] >= ranks):
+            yield Placement(dim, spread=Spread.even(x.shape[dim], ranks))
 
 
 def _result_shape(func: Callable[..., Any], args: tuple, kwargs: dict) -> tuple[int, ...]:
