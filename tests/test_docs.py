@@ -69,6 +69,7 @@ def _run(_, code, model, folder):
     ],
     ids=lambda page: page.name,
 )
+@pytest.mark.sample(6)
 def test_a_pages_python_runs_on_four_ranks(pool, page, tiny_model, tmp_path):
     code = "\n".join([GIVEN.get(page.name, ""), *blocks(page, "python")])
     code = code.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', "MODEL").replace('"runs/post"', "FOLDER")

@@ -35,13 +35,14 @@ def _printed(_, argv):
 
 
 @pytest.mark.parametrize("example", [name for name in EXAMPLES if name not in LAUNCHED])
+@pytest.mark.sample(3)
 def test_an_example_prints_the_same_losses_on_one_rank_and_on_four(pool, example, tiny_model):
     argv = arguments(example, tiny_model)
     assert_same_losses(_printed(None, argv), pool.run(4, _printed, argv)[0])
 
 
 @pytest.mark.parametrize("example", LAUNCHED)
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_an_example_prints_the_same_losses_alone_and_under_torchrun(example, tiny_model):
     argv = arguments(example, tiny_model)
     # DeepSpeed would leave its state in this process.

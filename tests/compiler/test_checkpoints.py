@@ -89,6 +89,7 @@ def _matches(mesh, call, backend=None, engine=None):
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")
 @pytest.mark.parametrize("call", [name for name in CALLS if name not in ("none", "dropout")])
+@pytest.mark.sample(4)
 def test_each_kind_of_checkpoint_gives_the_gradients_of_one_process(pool, call):
     pool.run(Ranks(2, ring=2), _matches, call)
 

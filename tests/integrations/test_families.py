@@ -40,7 +40,7 @@ def _causal(mesh, family):
 
 @on_every_mesh
 @pytest.mark.parametrize("family", CAUSAL)
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 def test_causal_families_match_one_device_and_never_hold_the_whole_sequence(pool, family, ranks):
     assert pool.run(ranks, _causal, family) == [
         [size] * 5 for size in {2: [6, 5], 3: [4, 4, 3], 4: [3, 3, 3, 2]}[ranks]

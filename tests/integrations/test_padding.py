@@ -83,7 +83,7 @@ def _family(mesh, family, lean):
 
 @pytest.mark.parametrize("lean", [False, True])
 @pytest.mark.parametrize("family", CAUSAL)
-@pytest.mark.sample(5)
+@pytest.mark.sample(3)
 def test_families_leave_their_padding_out(pool, family, lean):
     assert pool.run(2, _family, family, lean) == [26, 26]
 

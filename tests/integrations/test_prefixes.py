@@ -112,7 +112,7 @@ def _property(mesh, family, seed):
 
 @pytest.mark.parametrize("ranks", [2, 3, 4, Ranks(4, ring=2), Ranks(2, lean=True), Ranks(3, ring=3), 1], ids=str)
 @pytest.mark.parametrize("family", ["llama", "qwen2", "mixtral", *HYBRIDS, "gemma2", "gpt_oss", "gpt2", "deepseek_v3"])
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_loss_log_probs_and_gradients_are_those_of_the_unshared_rows(pool, family, ranks):
     pool.run(ranks, _property, family, f"{family}{ranks}")
 

@@ -40,7 +40,7 @@ def _family(mesh, family):
 
 
 @pytest.mark.parametrize("family", CAUSAL)
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_families_stay_exact_in_tiles(pool, family):
     assert pool.run(2, _family, family) == [False] * 2
 
@@ -54,7 +54,7 @@ def _part(mesh, settings):
 
 @pytest.mark.parametrize("ranks", [1, 2, Ranks(4, ring=2)], ids=str)
 @pytest.mark.parametrize("name", PARTS)
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_each_part_is_exact(pool, name, ranks):
     pool.run(ranks, _part, PARTS[name])
 

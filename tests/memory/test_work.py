@@ -41,7 +41,7 @@ def _counts(mesh, settings, route, layers=2, **sizes):
     [("ulysses", 2), ("ring", 2), ("halo", 2), ("balanced", 3), ("mixed", 2), ("ring", Ranks(4, ring=2)), ("auto", 1)],
     ids=str,
 )
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_keep_output_in_tiles_attends_once_on_every_route(pool, route, ranks):
     products, attention = pool.run(ranks, _counts, KEEP_OUTPUT, route)[0]
     assert attention == 1

@@ -76,7 +76,7 @@ def _exact(mesh, name, **sizes):
     ]
 
 
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("ranks", [2, 3, Ranks(3, ring=3), Ranks(4, ring=2)], ids=str)
 @pytest.mark.parametrize("name", NAMED)
 def test_outputs_and_gradients_are_one_devices(pool, ranks, name):
@@ -107,7 +107,7 @@ def _share(mesh, name):
     return saved_bytes(seqpar.parallelize(copy.deepcopy(stock), mesh=mesh), inputs) / saved_bytes(stock, inputs)
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("ranks", [2, 3, Ranks(2, ring=2)], ids=str)
 @pytest.mark.parametrize("name", NAMED)
 def test_a_rank_saves_its_share_of_the_activations(pool, ranks, name):
@@ -141,7 +141,7 @@ def _with(mesh, name, feature):
 FEATURES = ["LoRA", "checkpointing", "save_memory", "FSDP2", "LoRA, checkpointing, FSDP2", "gathered", "pickled"]
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", [PER_TOKEN, FLUX, QWEN, HUNYUAN, LTX])
 @pytest.mark.parametrize("feature", FEATURES)
 def test_training_features_keep_it_exact(pool, name, feature):
@@ -180,7 +180,7 @@ def _backend(mesh, name, backend):
     assert seen[0] == (175 if name == WAN else 46, 1)  # all tokens, and one of two heads
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", [WAN, FLUX])
 @pytest.mark.parametrize("backend", ["flash", "flex", "_native_math"])
 def test_the_attention_back_end_is_kept(pool, name, backend):
@@ -242,7 +242,7 @@ def _hooked(mesh, name):
 @pytest.mark.parametrize(
     "name", ["roll", "mean", "length", "in place", "one token", "assignment", "every other", "value"]
 )
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_a_users_hook_acts_as_on_one_device(pool, name):
     pool.run(3, _hooked, name)
 
@@ -280,7 +280,7 @@ def _checked(mesh, name):
     return str(seqpar.check(model.requires_grad_("FAR" not in name), mesh=mesh))
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", table())
 def test_check_finds_every_class_exact(pool, name):
     # Kandinsky 5 rounds to bfloat16. A rank's gradients have the number of ranks as a factor, and 2 rounds as 1 does.

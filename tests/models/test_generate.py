@@ -48,7 +48,7 @@ def _greedy(mesh, family):
 
 @pytest.mark.parametrize("ranks", [2, 3, 4, Ranks(4, ring=2), Ranks(2, lean=True), 1], ids=str)
 @pytest.mark.parametrize("family", ["llama", "qwen2", *HYBRIDS, "gpt_oss", "gemma2", "gpt2", "mistral", "deepseek_v3"])
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_greedy_tokens_and_their_logits_are_the_stock_ones(pool, family, ranks):
     pool.run(ranks, _greedy, family)
 

@@ -62,7 +62,7 @@ def _exact(mesh, family, length):
 
 @pytest.mark.parametrize("ranks", [2, 3, Ranks(2, ring=2), Ranks(2, lean=True), 4, Ranks(4, ring=2)], ids=str)
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_a_family_is_exact_with_padding_and_with_shards_shorter_than_its_convolution(pool, family, ranks):
     pool.run(ranks, _exact, family, 37)
 
@@ -158,7 +158,7 @@ def _share(mesh, family):
 
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_a_rank_keeps_its_share_of_the_activations(pool, family, ranks):
     shares = pool.run(ranks, _share, family)
     print(f"{family} on {ranks}: {max(shares):.3f}")

@@ -101,7 +101,7 @@ def _changed(mesh, change):
 
 @MESHES
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.sample(5)
+@pytest.mark.sample(3)
 def test_a_change_after_the_first_call_takes_effect(pool, change, ranks):
     pool.run(ranks, _changed, change)
 

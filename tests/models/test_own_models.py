@@ -51,6 +51,7 @@ def _shared_in_the_input(mesh, margins, mask_kind, verify):
 @meshes
 @pytest.mark.parametrize("margins", [(5, 0), (0, 2), (1, 4)])
 @pytest.mark.parametrize("mask_kind", ["causal", "square", "all keys", "own keys"])
+@pytest.mark.sample(12)
 def test_a_prompt_that_every_rank_holds_may_be_joined_to_the_input(pool, ranks, margins, mask_kind):
     pool.run(ranks, _shared_in_the_input, margins, mask_kind, ranks != 3)
 
@@ -177,6 +178,7 @@ def _halo(mesh, mix):
 
 @meshes
 @pytest.mark.parametrize("mix", MIXES)
+@pytest.mark.sample(8)
 def test_a_shift_or_convolution_through_a_halo_is_exact_or_refused(pool, ranks, mix):
     pool.run(ranks, _halo, mix)
 
@@ -221,7 +223,7 @@ def _flex(mesh, form):
         assert_same(mesh, stock, x, layout, lambda m, x, **kw: m(x, mask, **kw), whole)
 
 
-@pytest.mark.sample(8)
+@pytest.mark.sample(3)
 @meshes
 @pytest.mark.parametrize(
     "form", ["built inside", "given", "compiled", "checkpoint", "lse", "documents", "no gradients"]

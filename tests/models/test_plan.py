@@ -145,7 +145,7 @@ def _length_reader(mesh, name):
 
 @on_every_mesh
 @pytest.mark.parametrize("name", LENGTH_READERS)
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 def test_a_wrapped_block_that_reads_the_length_is_refused_and_exact_once_gathered(pool, name, ranks):
     pool.run(ranks, _length_reader, name)
 

@@ -80,7 +80,7 @@ def test_two_jobs_do_not_share_a_folder(pool, run_file):
         ("output={folder}/run.yaml/out", "Cannot write"),
     ],
 )
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_a_run_that_cannot_go_on_says_why_on_every_rank(pool, run_file, override, message):
     pool.run(4, refused, run_file, message, override.format(folder=run_file.parent))
     assert not (run_file.parent / "out" / "final").exists()

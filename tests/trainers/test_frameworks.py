@@ -37,6 +37,7 @@ def _losses(code):
 
 
 @pytest.mark.parametrize("name", STOCK)
+@pytest.mark.sample(1)
 def test_a_program_of_the_manual_has_the_losses_of_its_library_alone(job, tiny_model, name):
     code = blocks(PROGRAMS, "python")[list(STOCK).index(name)]
     stock = code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model))

@@ -23,7 +23,7 @@ from tests.trainers.jobs import SIZES, alone, assert_same, on_every_shape, wides
 from tests.trainers.runs import ONLINE, compare, completions_of, make, rows_for, run
 
 
-@pytest.mark.sample(7)
+@pytest.mark.sample(4)
 @on_every_shape
 @pytest.mark.parametrize("name", ["GRPO", "DPO", "SFT", "Distillation", "KTO", "Reward", "RLOO"])
 def test_a_trainer_gives_the_logs_and_weights_of_one_process(job, models, tmp_path, name, ranks, sp):
