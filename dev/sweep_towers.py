@@ -1,6 +1,8 @@
 """Check every image-text-to-text model of transformers and those that hear, tiny, and write the table.
 
 torchrun --standalone --nproc-per-node 2 dev/sweep_towers.py [--output docs/tower-classes.md] [MODEL_TYPE ...]
+
+With model types, only their rows of the table are written again.
 """
 
 import argparse
@@ -14,7 +16,7 @@ from unittest import mock
 
 import torch
 import transformers
-from sweep_models import MAX_PARAMETERS, SETTINGS, brief
+from sweep_models import MAX_PARAMETERS, SETTINGS, brief, rows_of
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
@@ -195,6 +197,8 @@ def main() -> int:
             rows.append((model_type, class_name, *judge(model_type, class_name)))
             if mesh.sp_rank == 0:
                 print(*rows[-1], sep=" | ", flush=True)
+    if args.model_types and args.output and args.output.exists():
+        rows += [row for row in rows_of(args.output.read_text()) if row[0] not in args.model_types]
     summary = ", ".join(f"{count} {result}" for result, count in Counter(row[2] for row in rows).most_common())
     if mesh.sp_rank == 0:
         print(summary)

@@ -44,6 +44,11 @@ class Spec(NamedTuple):
             step *= max(size, 1)
         return self._replace(shape=tuple(shape), stride=tuple(reversed(strides)))
 
+    def laid_out(self, x: Tensor) -> Tensor:
+        """Return a copy of `x` with its dims in this order in memory, so that what is a view of one is of the other."""
+        order = sorted(range(x.ndim), key=lambda dim: -self.stride[dim])
+        return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
+
 
 class ShapeOnly(Tensor):
     spec: Spec

@@ -234,6 +234,7 @@ class Run:
         self.weights.processor = together("loading the processor", lambda: processing.processor)
         workers = Workers(processing, config.data.workers, "load images", sharing=2 * local_ranks())
         self._exit.callback(workers.close)
+        workers.start()
         for mix in mixes:
             mix.loader = Loader(mix.located, workers, self.model, self.mesh)
         return True

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from seqpar._compat.torch import no_torch_function
@@ -32,9 +33,7 @@ def regrouped(x: SplitTensor, placement: Placement) -> SplitTensor:
     local = runner.local(x, placement)
     if is_free(x.placement, placement):
         return split(local, described, runner, x)
-    # Memory is laid out as the whole tensor's is, so that what is a view there is one here.
-    order = sorted(range(x.ndim), key=lambda dim: -described.spec.stride[dim])
-    local = local.permute(order).clone(memory_format=torch.contiguous_format).movedim(list(range(x.ndim)), order)
+    local = described.spec.laid_out(local)
     x.mirror(local, placed=placement)
     return split(local, described, runner)
 
@@ -157,7 +156,7 @@ def new_zeros(runner: Any, x: SplitTensor, *sizes: Any, **options: Any) -> Any:
     return runner.split(shard_of(x).new_zeros(placed.local_shape(sizes, runner.mesh.sp_rank), **options), placed)
 
 
-_TAKE_SIZES = {torch.split, torch.reshape, torch.narrow}
+_TAKE_SIZES = {torch.split, torch.reshape, torch.narrow, F.interpolate}
 _TAKE_SIZES |= {getattr(Tensor, name) for name in "__getitem__ split view reshape narrow unflatten expand".split()}
 _BY_PLACE: dict[Any, Callable[..., Any]] = {
     Tensor.__getitem__: _getitem,

@@ -81,6 +81,8 @@ class SplitTensor(Tensor):
         self.runner.was_bypassed |= not torch.is_grad_enabled()
         with torch.enable_grad():
             whole, self.was_gathered = self.runner.moved(local, self.placement, None), True
+            if self.runner.regroups and whole is not local and whole.stride() != self.described.spec.stride:
+                whole = self.described.spec.laid_out(whole)
         if whole is not local:
             self.mirror(whole, key)
         return whole

@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import signal
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
@@ -53,6 +52,10 @@ class Workers:
             failed.set_exception(error)
             return failed
 
+    def start(self) -> None:
+        """Fork now. A later fork would keep its own copy of each page of weights that training then changes."""
+        self.result(self.submit(bool))
+
     def result(self, future: "Future[T]") -> T:
         try:
             return future.result()
@@ -100,13 +103,16 @@ def _begin(state: Any, parent: int) -> None:
     _state = state
     torch.set_num_threads(1)  # the parent's threads are not in a fork, and work for them would wait for ever
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    for number in (signal.SIGINT, signal.SIGUSR1):  # the parent answers these
+    # A stop is sent to all of a job's processes. The parent answers it, and needs its workers to end its step.
+    for number in (signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
     def end_with_parent() -> None:
         """A worker holds copies of the run's locks, and would wait for work for ever."""
         while os.getppid() == parent:
-            time.sleep(0.2)
+            if (sent := signal.sigtimedwait([signal.SIGTERM], 0.2)) and sent.si_pid == parent:
+                break
         os._exit(1)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
