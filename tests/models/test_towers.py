@@ -102,6 +102,31 @@ def test_packed_samples_see_only_their_own_images_and_nothing_is_gathered(pool):
     pool.run(2, _packed)
 
 
+def _packed_by_positions(mesh, family, attention):
+    stock = build(family, attention)
+    if family == "gemma4":
+        stock.config.text_config.use_bidirectional_attention = "vision"
+    model, stock = twins(stock, mesh)
+    parts = [batch_for(stock, images) for images in (2, 0, 2)]
+    for part, skipped in zip(parts, (0, 0, 1), strict=True):  # so that their images start at different positions
+        real = part.pop("attention_mask")[0].bool()
+        for name in {"input_ids", "labels", "token_type_ids", "mm_token_type_ids"} & part.keys():
+            part[name] = part[name][:, real][:, skipped:]
+        part["labels"][:, 0], part["position_ids"] = -100, torch.arange(part["labels"].shape[1])[None]
+    count = sum(int((part["labels"] != -100).sum()) for part in parts)
+    sum(stock(**part, num_items_in_batch=count, use_cache=False).loss for part in parts).backward()
+    batch = {name: torch.cat([x[name] for x in parts if name in x], int(name in parts[1])) for name in parts[0]}
+    model(**batch).loss.backward()
+    assert_same_gradients(model, stock, mesh)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "llava"])
+@pytest.mark.parametrize(("ranks", "attention"), [(2, "sdpa"), (1, "sdpa"), (3, "eager")])
+@pytest.mark.sample(2)
+def test_each_packed_sample_has_its_own_blocks_of_image_tokens(pool, family, ranks, attention):
+    pool.run(ranks, _packed_by_positions, family, attention)
+
+
 WIDE = {"hidden_size": 128, "intermediate_size": 512}
 CASES = {
     "equal frames": ("qwen3_vl", [(16, 16)] * 12),

@@ -22,7 +22,7 @@ from seqpar.models.placement import Placement
 from seqpar.models.tensor.attention import as_kernels_have_it
 from seqpar.models.tensor.split import made_whole, split_in
 from seqpar.models.transformers.blind import with_blind_queries
-from seqpar.models.transformers.masks import LayerMask, stock_mask
+from seqpar.models.transformers.masks import LayerMask, stock_mask, with_blocks_in_place
 from seqpar.models.transformers.own_attention import OwnAttention
 from seqpar.parallel.attention import attend_split, attend_whole
 from seqpar.parallel.options import Options
@@ -56,6 +56,8 @@ def stock_behind(name: str) -> str:
 
 def _mask(stock: str, /, **arguments: Any) -> Any:
     running = current.get()
+    if running and "mask_function" in arguments:
+        arguments["mask_function"] = with_blocks_in_place(arguments["mask_function"])
     mask = running and running.mask(arguments)
     return mask or stock_mask(stock, arguments)
 

@@ -1,13 +1,14 @@
 """The mask that a model asks transformers for, read as a layout and options instead of being built."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from transformers import masking_utils
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function, sdpa_mask
 
 from seqpar.errors import SeqparError
@@ -99,6 +100,24 @@ def stock_mask(implementation: str, arguments: dict[str, Any]) -> Any:
     return function and function(**arguments)
 
 
+def with_blocks_in_place(function: Callable, remap: Callable[[Callable], Callable] = lambda same: same) -> Callable:
+    """Return the mask function under which each packed document has its own blocks of image tokens.
+
+    In a packed row transformers evaluates a mask at positions. Gemma's table of blocks is by place in the row, so every
+    document would get the first one's blocks, and its text there would see later tokens.
+    """
+    match name := _name(function), _closure(function):
+        case (("and_masks" | "or_masks"), {"mask_functions": parts}):
+            return getattr(masking_utils, str(name))(*(with_blocks_in_place(part, remap) for part in parts))
+        case "remap_positions_for_packed_sequence", {"mask_function": inner, "position_ids": ids} if _has_blocks(inner):
+            return with_blocks_in_place(inner, partial(getattr(masking_utils, str(name)), position_ids=ids))
+    return function if name == "blockwise_overlay" else remap(function)
+
+
+def _has_blocks(function: Callable) -> bool:
+    return _name(function) == "blockwise_overlay" or any(map(_has_blocks, _closure(function).get("mask_functions", ())))
+
+
 def _evaluate(arguments: dict[str, Any], q: range, k: range) -> Tensor:
     """One tile of a mask that no description fits."""
     tile = {"q_length": len(q), "kv_length": len(k), "q_offset": q.start, "kv_offset": k.start, "attention_mask": None}
@@ -109,6 +128,10 @@ def _evaluate(arguments: dict[str, Any], q: range, k: range) -> Tensor:
 def _name(function: Callable) -> str | None:
     ours = getattr(function, "__module__", None) == "transformers.masking_utils"
     return function.__qualname__.split(".")[0] if ours else None
+
+
+def _closure(function: Callable) -> Mapping[str, Any]:
+    return inspect.getclosurevars(function).nonlocals if _name(function) else {}
 
 
 def _with(known: _Reading, function: Callable, positions: Tensor | int) -> _Reading | None:
@@ -127,8 +150,7 @@ def _with(known: _Reading, function: Callable, positions: Tensor | int) -> _Read
     def window(size: int) -> _Reading:
         return known._replace(options=replace(known.options, window=min(size, known.options.window or size)))
 
-    name = _name(function)
-    match name, inspect.getclosurevars(function).nonlocals if name else {}:
+    match _name(function), _closure(function):
         case "and_masks", {"mask_functions": parts}:
             found: _Reading | None = known
             # A one-sided window is a band only once the mask is known to be causal.
@@ -160,5 +182,5 @@ def _opens_nothing(function: Callable) -> bool:
     """Whether this is the overlay for image tokens, in a batch with no image."""
     if _name(function) != "blockwise_overlay":
         return False
-    ids = inspect.getclosurevars(function).nonlocals.get("block_sequence_ids")
+    ids = _closure(function).get("block_sequence_ids")
     return ids is not None and bool((ids < 0).all())
