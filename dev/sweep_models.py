@@ -47,6 +47,19 @@ SETTINGS = {
 }
 
 
+def with_random_weights(model_class: type, config: transformers.PreTrainedConfig) -> torch.nn.Module:
+    with torch.device("meta"):
+        if model_class(config).num_parameters() > MAX_PARAMETERS:
+            raise ValueError("it stays large when its config is shrunk")
+    torch.manual_seed(0)
+    model = model_class(config).eval()
+    # Fresh weights are so small, and some gates so exactly zero, that a wrong mask or position would hardly show.
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.05)
+    return model
+
+
 def build(model_type: str, class_name: str, causal: bool) -> torch.nn.Module:
     model_class = getattr(transformers, class_name)
     config = transformers.AutoConfig.for_model(model_type)
@@ -65,15 +78,7 @@ def build(model_type: str, class_name: str, causal: bool) -> torch.nn.Module:
         config.decoder_start_token_id = 0
     if getattr(config, "pad_token_id", 0) is None:
         config.pad_token_id = 0
-    with torch.device("meta"):
-        if model_class(config).num_parameters() > MAX_PARAMETERS:
-            raise ValueError("it stays large when its config is shrunk")
-    torch.manual_seed(0)
-    model = model_class(config).eval()
-    # Fresh weights are so small, and some gates so exactly zero, that a wrong mask or position would hardly show.
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.add_(torch.randn_like(parameter), alpha=0.05)
+    model = with_random_weights(model_class, config)
     ids = torch.randint(5, 25, (2, LENGTH))
     no_cache = {"use_cache": False} if hasattr(config.get_text_config(), "use_cache") else {}
     copy.deepcopy(model)(input_ids=ids, labels=ids, **no_cache).loss.backward()

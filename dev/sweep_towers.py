@@ -16,7 +16,7 @@ from unittest import mock
 
 import torch
 import transformers
-from sweep_models import MAX_PARAMETERS, SETTINGS, brief, rows_of
+from sweep_models import SETTINGS, brief, rows_of, with_random_weights
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
@@ -88,16 +88,7 @@ def build(model_type: str, class_name: str) -> torch.nn.Module:
     config.get_text_config().update(SETTINGS.get(model_type, {}))
     for part, settings in SIZES.get(model_type, {}).items():
         (getattr(config, part) if part else config).update(settings)
-    model_class = getattr(transformers, class_name)
-    with torch.device("meta"):
-        if model_class(config).num_parameters() > MAX_PARAMETERS:
-            raise ValueError("it stays large when its config is shrunk")
-    torch.manual_seed(0)
-    model = model_class(config).eval()
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.add_(torch.randn_like(parameter), alpha=0.05)
-    return model
+    return with_random_weights(getattr(transformers, class_name), config)
 
 
 def judge(model_type: str, class_name: str) -> tuple[str, ...]:

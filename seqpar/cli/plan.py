@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
 
     rates = args.tflops * 1e12, args.node_link * 1e9, args.network * 1e9, args.host_link * 1e9
     cluster = Cluster(args.devices, args.memory, args.per_node, args.host_memory, args.reserve, *rates, args.cpu)
-    config, seq_len = runs.starting_run(args.model, args.overrides, on_cpu=args.cpu)
+    config, seq_len = runs.starting_run(args.model, args.overrides, on_cpu=args.cpu, with_images=args.image_share > 0)
     seq_len, architecture = None if args.longest else args.seq_len or seq_len, runs.architecture_of(config)
     limit = runs.learned_positions(architecture)
     if seq_len is not None and not 2 <= seq_len <= (limit or seq_len):

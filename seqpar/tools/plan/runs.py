@@ -14,12 +14,15 @@ from seqpar.train.loading import load_architecture
 from seqpar.train.rope import longest_sequence
 
 
-def starting_run(source: str, overrides: Sequence[str], *, on_cpu: bool) -> tuple[Config, int | None]:
+def starting_run(
+    source: str, overrides: Sequence[str], *, on_cpu: bool, with_images: bool = False
+) -> tuple[Config, int | None]:
     """A run's own file or recipe with its length; or a new run of the model that `source` names, with no length yet."""
     if source.endswith((".yaml", ".yml")) or source in recipes():
         config = load_config(source, overrides)
         return config, config.data.seq_len
-    tree = {"model": {"name": source}, "data": {"files": "data/*.txt", "seq_len": 2}, "output": "runs/planned"}
+    files = "data/*.jsonl" if with_images else "data/*.txt"
+    tree = {"model": {"name": source}, "data": {"files": files, "seq_len": 2}, "output": "runs/planned"}
     config = config_from(tree | {"train": {"dtype": "float32" if on_cpu else "bfloat16"}}, overrides, "The plan")
     return config, config.data.seq_len if config.data.seq_len != 2 else None
 
