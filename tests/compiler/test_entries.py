@@ -62,8 +62,8 @@ def step(mesh, family, run, model, stock, size):
         inputs = test_diffusers.inputs_for(stock, h=3 + size)
         test_diffusers.assert_same(mesh, run, stock, inputs)
         return model.zero_grad(), stock.zero_grad()
-    batch = (
-        two_sequences(stock, 19 + 4 * size, True) if family in ("T5", "Bart") else text("packed", length=19 + 4 * size)
+    batch = (  # a decoder of under 16 tokens gets its masks whole, and so has other graphs
+        two_sequences(stock, 27 + 4 * size, True) if family in ("T5", "Bart") else text("packed", length=19 + 4 * size)
     )
     stock_batch = None
     if family not in ("T5", "Bart", "llama"):  # their stock code lets documents see each other
