@@ -1,6 +1,5 @@
 """Running a model's code out of sight of its engine, and leaving the model as it was."""
 
-import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -25,17 +24,6 @@ from seqpar._runtime.randomness import host_states, restore_host_states
 from seqpar.models.origins import is_users
 from seqpar.models.shapes import ShapeOnly, Spec
 from seqpar.models.verify.state import State
-
-
-@contextmanager
-def without_collection() -> Iterator[None]:
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 @contextmanager

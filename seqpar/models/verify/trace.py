@@ -21,6 +21,7 @@ from seqpar._compat.tracing import (
 )
 from seqpar._runtime.autograd_walk import nodes_behind
 from seqpar._runtime.changes import Changes
+from seqpar._runtime.garbage import without_collection
 from seqpar._runtime.randomness import host_states
 from seqpar.layout import Layout
 from seqpar.models.arguments import PLAIN, leaves, mapped, tensors_in, with_tensors
@@ -31,7 +32,7 @@ from seqpar.models.verify.footprint import saved_by_guess
 from seqpar.models.verify.functions import Communicates, Functions, NoResult, Untraceable
 from seqpar.models.verify.lengths import watched_lengths
 from seqpar.models.verify.records import Step, Trace, TracedTensor
-from seqpar.models.verify.sandbox import sandbox, without_collection
+from seqpar.models.verify.sandbox import sandbox
 from seqpar.models.verify.state import State
 
 aten = torch.ops.aten

@@ -1,5 +1,6 @@
 """Tokenising, and loading images, on every core. Results come in the order of the data, a few batches at a time."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from seqpar._runtime.garbage import without_collection
 from seqpar.errors import SeqparError
 from seqpar.train.data.passage import Passage
 from seqpar.train.data.tally import Tally
@@ -41,7 +43,10 @@ class Workers:
             return ThreadPoolExecutor(self.count)
         # Forked, because a new process would import torch again. The workers touch no device and no process group.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        return ProcessPoolExecutor(self.count, multiprocessing.get_context("fork"), _begin, (self.state, os.getpid()))
+        pool = ProcessPoolExecutor(self.count, multiprocessing.get_context("fork"), _begin, (self.state, os.getpid()))
+        with without_collection():  # in a worker, until `_begin`
+            pool.submit(bool)  # the first task forks them all
+        return pool
 
     def submit(self, function: Callable[..., T], *args: Any) -> "Future[T]":
         """Start `function(state, *args)`."""
@@ -101,6 +106,10 @@ def _batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
 def _begin(state: Any, parent: int) -> None:
     global _state
     _state = state
+    # The parent's garbage is the parent's to free. An earlier run's process group would wait here for threads that a
+    # fork does not have, or crash.
+    gc.freeze()
+    gc.enable()
     torch.set_num_threads(1)  # the parent's threads are not in a fork, and work for them would wait for ever
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     # A stop is sent to all of a job's processes. The parent answers it, and needs its workers to end its step.
