@@ -76,8 +76,8 @@ UNGATHERED = {
     "attention": lambda m, x: attend(x, x.sin(), causal=True),
     "tril mask": lambda m, x: attend(x, x, torch.ones(x.shape[1], x.shape[1]).tril().bool()),
     "window mask": lambda m, x: attend(x, x, (places(x) - places(x)[:, None]).abs() < 3),
-    "learned bias": lambda m, x: attend(x, x, m.table[:, 0][(places(x) - places(x)[:, None]).abs()]),
     "to a memory": lambda m, x: attend(x, m.table[:5].expand(2, -1, -1)),
+    "causal to a memory": lambda m, x: attend(x, m.table[:5].expand(2, -1, -1), causal=True),
 }
 GATHERED = {
     "cumsum": lambda m, x: x.cumsum(1) / 4,
@@ -95,7 +95,7 @@ GATHERED = {
     "extra token": lambda m, x: attend(*[m.linear(torch.cat([m.table[:1].expand(2, 1, D), x], 1))] * 2)[:, :-1] + x,
     "shorter keys": lambda m, x: attend(x, x[:, 2:], causal=True),
     "from a memory": lambda m, x: x + attend(m.table[:1].expand(2, 1, D), x),
-    "causal to a memory": lambda m, x: attend(x, m.table[:5].expand(2, -1, -1), causal=True),
+    "learned bias": lambda m, x: attend(x, x, m.table[:, 0][(places(x) - places(x)[:, None]).abs()]),
     "chosen tokens": lambda m, x: x + m.linear(x[x[..., 0] > x[..., 1]]).sum(0) / 9,
     "first token replaced": first_token_replaced,
     "triangle": lambda m, x: x + x.mT.triu().mT.tril(-3) + x.diagonal(0, 1, 2)[:, None],
