@@ -98,6 +98,15 @@ def fake_graph(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) ->
         return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*tensors)
 
 
+def has_a_size_from_data(node: Any) -> bool:
+    """Return whether the result of a node of Dynamo's is or has a size that only the data tells, as `nonzero`'s."""
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+    from torch.utils._pytree import tree_leaves
+
+    results = tree_leaves(node.meta.get("example_value"))
+    return any(free_unbacked_symbols(x) for x in results if isinstance(x, torch.Tensor | torch.SymInt))
+
+
 def view_without_memory(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: Any) -> torch.Tensor:
     return torch._C._dynamo.guards._reinterpret_tensor(torch.empty(0, dtype=dtype, device=device), shape, stride, 0)  # type: ignore[attr-defined]
 

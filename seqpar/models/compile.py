@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from seqpar._compat.torch import is_view, no_autocast, no_modes, uncompiled, with_recompile_limit
-from seqpar._compat.tracing import dynamo_errors, fake_graph, schema, view_without_memory
+from seqpar._compat.tracing import dynamo_errors, fake_graph, has_a_size_from_data, schema, view_without_memory
 from seqpar.errors import SeqparError, SeqparWarning
 from seqpar.models.arguments import mapped, tensors_in, with_tensors
 from seqpar.models.tensor.journal import Journal
@@ -144,6 +144,8 @@ class _Backend:
         for node in graph.graph.nodes:
             if node.op == "get_attr":
                 raise NotInAGraph("it has an autograd.Function or a checkpoint")
+            if has_a_size_from_data(node):
+                raise NotInAGraph("a size or an index in it depends on the data")
         tracing = replace(runner, in_graph=True, memo={}, journal=Journal({}, lists=runner.journal.lists))
         ended: list[Any] = []
 

@@ -39,6 +39,9 @@ def auto(function, mesh):
 # What no graph can hold.
 UNUSUAL = {
     "branch": lambda m, x: x if x.sum() > 0 else -x,
+    "chosen tokens": lambda m, x: x @ m.first(x[x[..., 0] > 0]).mT,
+    "counted tokens": lambda m, x: x + x[:, : (x[0, :, 0] > 0).sum().item()].sum(),
+    "a found token": lambda m, x: x + x[:, x[0, :, 0].argmax().item()][:, None],
     "loop": lambda m, x: sum(x[:, i] for i in range(x.shape[1])),
     "unlisted": lambda m, x: x * torch.ones(12, 1),
     "numpy": lambda m, x: x * torch.from_numpy(x.detach().numpy()),

@@ -49,12 +49,13 @@ def test_a_program_of_the_manual_has_the_losses_of_its_library_alone(job, tiny_m
     assert job(4, _losses, code)[0] == pytest.approx(expected, rel=1e-4)
 
 
-def _loop(model, sp=None, **options):
+def _loop(model, sp=None, split_batches=False):
     """Return the weights, the rates and the rows seen of a loop that accumulates, with an uneven end."""
     kind = accelerate.Accelerator if sp is None else seqpar.Accelerator
-    accelerator = kind(cpu=True, gradient_accumulation_steps=2, **options | ({"sp": sp} if sp else {}))
+    options = {"dataloader_config": accelerate.DataLoaderConfiguration(split_batches)} | ({"sp": sp} if sp else {})
+    accelerator = kind(cpu=True, gradient_accumulation_steps=2, **options)
     model = AutoModelForCausalLM.from_pretrained(model).train()
-    size = 2 if options.get("split_batches") else 2 // accelerator.num_processes
+    size = 2 if split_batches else 2 // accelerator.num_processes
     loader, rest = DataLoader(torch.arange(96).view(8, 12) % 30, size), DataLoader(torch.arange(5), size)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     scheduler = get_linear_schedule_with_warmup(optimizer, 0, len(loader))
