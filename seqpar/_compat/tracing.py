@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from types import FunctionType
 from typing import Any
 
@@ -15,11 +16,39 @@ from torch import nn
 from seqpar._compat.torch import F, uncompiled
 
 
-def keep_in_order(op: Any) -> None:
+def keep_in_order(op: Any, fake: Callable[..., Any]) -> None:
     """Compilers may then neither drop, merge nor repeat calls of a custom op, nor swap them with others like it."""
     from torch._library.effects import EffectType
 
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        if "torch._inductor.lowering" in sys.modules:  # slow to import, and Inductor traces before it lowers
+            _keep_in_order_under_inductor(op._opoverload)
+        return fake(*args, **kwargs)
+
     op.register_effect(EffectType.ORDERED)
+    op.register_fake(traced)
+
+
+@cache
+def _keep_in_order_under_inductor(op: Any) -> None:
+    """Inductor files an effect's order under a buffer's name and looks it up by the operation's, so it has none.
+
+    Its scheduler would then swap two collectives on the rank whose sizes make that save memory.
+    """
+    from torch._inductor.lowering import fallback_handler, lowerings
+    from torch._inductor.virtualized import V
+    from torch._library.effects import EffectType
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        graph = V.graph
+        first, before = len(graph.operations), graph.effectful_ops.get(EffectType.ORDERED)
+        result = fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
+        for each in graph.operations[first:] if before is not None else ():
+            if getattr(each, "op_overload", None) is op:  # a weak dependency, which keeps no memory alive
+                graph.additional_buffer_deps[each.get_operation_name()].add(before.get_name())
+        return result
+
+    lowerings[op] = lower
 
 
 def exempt_from_checkpoints() -> None:
@@ -99,12 +128,12 @@ def fake_graph(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) ->
 
 
 def has_a_size_from_data(node: Any) -> bool:
-    """Return whether the result of a node of Dynamo's is or has a size that only the data tells, as `nonzero`'s."""
+    """Return whether the result of a node of Dynamo's has a size that only the data tells, as `nonzero`'s has."""
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
     from torch.utils._pytree import tree_leaves
 
     results = tree_leaves(node.meta.get("example_value"))
-    return any(free_unbacked_symbols(x) for x in results if isinstance(x, torch.Tensor | torch.SymInt))
+    return any(free_unbacked_symbols(x) for x in results if isinstance(x, torch.Tensor))
 
 
 def view_without_memory(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: Any) -> torch.Tensor:

@@ -202,7 +202,6 @@ def _call(
     return [*_owned(outs, lent | saved), handle_for(record)]
 
 
-@_call.register_fake
 def _fake_call(name: str, spec: str, tensors: list[Tensor], ints: Any, floats: Any, shapes: list[int]) -> list[Tensor]:
     def known(size: Any) -> Any:
         return torch.library.get_ctx().new_dynamic_size() if isinstance(size, int) and size == UNKNOWN else size
@@ -229,7 +228,6 @@ def _call_backward(handle: Tensor, grads: list[Tensor], likes: list[Tensor], sha
     return _owned([like.new_zeros(shape) if x is None else x for x, like, shape in results], set(map(_memory, grads)))
 
 
-@_call_backward.register_fake
 def _fake_backward(handle: Tensor, grads: list[Tensor], likes: list[Tensor], shapes: list[int]) -> list[Tensor]:
     return [like.new_empty(shape) for like, shape in zip(likes, _shapes(shapes), strict=True)]
 
@@ -253,5 +251,5 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple:
 
 _call.register_autograd(_backward, setup_context=_remember)
 # A rank's graph is compiled for that rank's sizes, and may be scheduled otherwise than its peers'.
-keep_in_order(_call)
-keep_in_order(_call_backward)
+keep_in_order(_call, _fake_call)
+keep_in_order(_call_backward, _fake_backward)

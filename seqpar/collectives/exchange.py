@@ -326,7 +326,6 @@ def _op(
     return transposed([y.contiguous() for y in start(transposed(xs), scatter_idx, splits, group, name)()])
 
 
-@_op.register_fake
 def _fake(
     xs: list[Tensor], scatter_idx: int, gather_idx: int, tokens: list[int], heads: list[int], rank: int, *_: object
 ) -> list[Tensor]:
@@ -352,4 +351,4 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple:
 
 
 _op.register_autograd(_backward, setup_context=_remember)
-keep_in_order(_op)
+keep_in_order(_op, _fake)

@@ -60,7 +60,6 @@ class CompiledBlock:
             forward = MethodType(type(self.block).forward, self.block) if self._is_stock else inner
             traced = torch.compile(forward, backend=_Backend.of(self.options), fullgraph=True)
             self._compiled[None] = with_recompile_limit(traced, GRAPHS)
-        failures: tuple[type[Exception], ...] = NotInAGraph, *dynamo_errors()
         runner.memo["has voted"] = False
         runner.note_checkpoint()
         try:
@@ -68,9 +67,11 @@ class CompiledBlock:
                 stand_ins = {id(x): _stand_in(x) for x in tensors_in((args, kwargs)) if type(x) is SplitTensor}
                 shown, named = mapped(lambda x: stand_ins[id(x)], (args, kwargs), SplitTensor)
                 return mapped(_real, self._compiled[None](*shown, **named), Tensor)
-        except failures as error:
-            if not runner.memo["has voted"]:
+        except Exception as error:
+            if not runner.memo["has voted"]:  # nothing has run, and an error of the block's own comes again below
                 runner.meet("a compiled graph")
+            elif not isinstance(error, (NotInAGraph, *dynamo_errors())):
+                raise
             self.stays_eager(str(error).strip().partition("\n")[0])
         return inner(*args, **kwargs)
 
@@ -145,7 +146,7 @@ class _Backend:
             if node.op == "get_attr":
                 raise NotInAGraph("it has an autograd.Function or a checkpoint")
             if has_a_size_from_data(node):
-                raise NotInAGraph("a size or an index in it depends on the data")
+                raise NotInAGraph("the size of a tensor in it depends on the data")
         tracing = replace(runner, in_graph=True, memo={}, journal=Journal({}, lists=runner.journal.lists))
         ended: list[Any] = []
 
