@@ -7,10 +7,12 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from transformers import AutoConfig
 
 import seqpar
-from seqpar import SeqparWarning
+from seqpar import SeqparError, SeqparWarning
 from seqpar.memory import Settings
 from seqpar.models.transformers import indexed, recurrent
 from seqpar.tools.check.compare import any_loss
@@ -218,3 +220,14 @@ def _jetmoe(mesh):
 
 def test_experts_around_attention_run_on_shards(pool):
     pool.run(3, _jetmoe)
+
+
+def _sharded_inside(mesh):
+    model = seqpar.parallelize(build("deepseek_v32"), mesh=mesh)
+    fully_shard(model.model.layers[0].self_attn.indexer.wk, mesh=DeviceMesh.from_group(mesh.sp_group, "cpu"))
+    with pytest.raises(SeqparError, match="Shard it as one unit"):
+        model(**text())
+
+
+def test_an_indexer_whose_parts_gather_their_own_weights_is_refused(pool):
+    pool.run(2, _sharded_inside)

@@ -38,7 +38,7 @@ def assert_same_logits(got, expected, atol):
     ("family", "name"),
     [
         pytest.param(family, name, marks=[pytest.mark.slow] * ((family, name) not in usual))
-        for usual in [[("qwen3_5_text", "zero3")]]
+        for usual in [[("qwen3_5_text", "zero3"), ("deepseek_v32", "zero3")]]
         for family in FAMILIES
         for name in ("ddp", "fsdp", "zero2", "zero3")
     ],

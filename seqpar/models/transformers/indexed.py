@@ -11,8 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from seqpar._compat.torch import is_fake
+from seqpar._compat.deepspeed import is_partitioned
+from seqpar._compat.torch import fsdp_ranks, is_fake
 from seqpar._runtime.changes import Changes
+from seqpar.errors import SeqparError
 from seqpar.layout import Layout, runs_by_rank
 from seqpar.mesh import Mesh
 from seqpar.models.arguments import mapped
@@ -64,6 +66,11 @@ def keys_of(indexer: nn.Module, forward: Callable[..., Any], kwargs: dict[str, A
 @torch.no_grad()
 def pick(indexer: Any, forward: Callable[..., Any], kwargs: dict[str, Any], layout: Layout) -> Tensor:
     """[B, S_local, k]. The indexer's own code scores a tile of one document's queries at a time, against its keys."""
+    if any(is_partitioned(inner) or fsdp_ranks(inner) for inner in indexer.modules() if inner is not indexer):
+        raise SeqparError(
+            f"The modules inside {type(indexer).__name__} gather their weights one by one, and each rank calls them "
+            "another number of times. Shard it as one unit: with ZeRO-3, call parallelize before deepspeed.initialize."
+        )
     (keys, options), file, prepare = keys_of(indexer, forward, kwargs), _file_of(indexer), str(_preparation(indexer))
     keys, real, rows = layout.gather(keys, 1), layout.padding_mask, layout.doc_lens or ((layout.seq_len,),)
     real = keys.new_ones(keys.shape[:2], dtype=torch.bool) if real is None else real.to(keys.device)

@@ -34,6 +34,7 @@ from seqpar.models.transformers.caches import with_pending_cache
 from seqpar.models.transformers.compiled import CompiledLayer
 from seqpar.models.transformers.generation.cache import Recorder
 from seqpar.models.transformers.generation.session import Session
+from seqpar.models.transformers.indexed import is_indexer
 from seqpar.models.transformers.intent import Intent
 from seqpar.models.transformers.interface import current, name_around, stock_behind
 from seqpar.models.transformers.logits import LogProbs
@@ -116,6 +117,8 @@ class ParallelModel(SplitModel):
         if memory.tile_loss and (head := self.model.get_output_embeddings()) is not None:  # type: ignore[operator]
             gather_as_one(head)
         for module in self.anatomy.stack if may_tile_layers(memory) else ():
+            gather_as_one(module)
+        for module in filter(is_indexer, self.anatomy.stack.modules()):  # each rank has its own number of tiles
             gather_as_one(module)
         self._plan_without_values()
 
