@@ -1,6 +1,8 @@
 """The private names of DeepSpeed that seqpar uses. Tested with DeepSpeed 0.20.3; nothing here imports it."""
 
+import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,8 +23,24 @@ def is_partitioned(module: nn.Module) -> bool:
 
 
 def mark_as_leaf(module: nn.Module) -> None:
-    """What deepspeed.utils.set_z3_leaf_module does."""
-    vars(module)["_z3_leaf"] = True
+    """What deepspeed.utils.set_z3_leaf_module does, for a module whose inputs may be frozen or passed by name."""
+    if not vars(module).get("_z3_leaf"):
+        vars(module).update(_z3_leaf=True, register_full_backward_hook=partial(_hook_after_backward, module))
+
+
+def _hook_after_backward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """ZeRO-3 reduces a leaf's gradients in such a hook, which comes too early if no positional input needs one."""
+    if is_partitioned(module):
+        module.register_forward_pre_hook(_with_a_gradient, prepend=True, with_kwargs=True)
+    return type(module).register_full_backward_hook(module, *args, **kwargs)
+
+
+def _with_a_gradient(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    if not args and (first := [*inspect.signature(type(module).forward).parameters][1]) in kwargs:
+        args, kwargs = (kwargs[first],), {name: x for name, x in kwargs.items() if name != first}
+    if args and isinstance(x := args[0], Tensor) and x.is_floating_point() and torch.is_grad_enabled():
+        args = x if x.requires_grad else x.detach().requires_grad_(), *args[1:]
+    return args, kwargs
 
 
 def around_recovery_script(engine: Any, through: Callable[..., Any]) -> None:

@@ -16,6 +16,7 @@ CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 _ENGINES = (
     "accelerate.",
     "deepspeed.",
+    "seqpar._compat.deepspeed",
     "seqpar.tools.",
     "torch.distributed.",
     "torch.utils.",

@@ -19,7 +19,7 @@ def _train(mesh, path, *overrides):
 def test_compiled_and_checkpointed_layers_give_the_curve_of_plain_transformers(pool, run_file, name):
     overrides = "parallel.sp=2", "train.compile=true", "train.gradient_checkpointing=true"
     for graphs, breaks in pool.run(4, _train, run_file, *engine(name), *overrides):
-        assert graphs >= 1
-        assert name == "zero3" or (graphs <= 3 and breaks == 0)
+        assert 1 <= graphs <= 3
+        assert breaks == 0
     config = load_config(str(run_file))
     assert logged_curve(config.folder) == pytest.approx(plain_run(config)[0], rel=1e-4)

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import seqpar
 from seqpar.memory import Settings
+from seqpar.memory.tiles import gather_as_one
 from seqpar.models.verify import verdicts
 from tests.integrations.families import VOCAB, build, text
 
@@ -100,3 +101,44 @@ def test_kept_outputs_and_auto_are_exact_under_every_engine(pool, engine, settin
     # A replay would gather sharded weights in one group alone.
     leanest = "two_level" if engine is _ddp else "layers"
     assert (first, second) == (("off", leanest) if setting == "auto" else ("keep_output",) * 2)
+
+
+class ByName(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = torch.nn.Linear(4, 4)
+        self.rest = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 4))
+
+    def forward(self, x):
+        return self.rest(input=self.first(x)).square().mean()
+
+
+def _leaves(_, how):
+    mesh = seqpar.init(sp=2)
+    if how == "by name":
+        stock, given = ByName(), {"x": torch.randn(2, 4)}
+        gather_as_one((model := copy.deepcopy(stock)).rest)
+    else:
+        stock, given = (
+            build("llama").float().train(),
+            dict.fromkeys(("input_ids", "labels"), torch.randint(VOCAB, (2, 11))),
+        )
+        stock.model.embed_tokens.requires_grad_(False)
+        model = seqpar.parallelize(copy.deepcopy(stock), how == "tiled" and Settings(tile_layers=4))
+        if how == "compiled":
+            seqpar.compile_blocks(model, backend="aot_eager", fullgraph=True)
+    run, backward, gradient, close = _zero3(model)
+    expected, got = stock(**given), run(**{name: x[mesh.dp_rank, None] for name, x in given.items()})
+    getattr(expected, "loss", expected).backward()
+    backward(getattr(got, "loss", got))
+    for p, expected in zip(model.parameters(), stock.parameters(), strict=True):
+        if p.requires_grad:
+            torch.testing.assert_close(gradient(p), expected.grad, rtol=1e-3, atol=1e-5)
+    close()
+
+
+@pytest.mark.parametrize("how", ["tiled", "by name", pytest.param("compiled", marks=pytest.mark.slow)])
+def test_a_module_that_zero3_gathers_as_one_learns_after_frozen_embeddings_and_when_called_by_name(pool, how):
+    if importlib.util.find_spec("deepspeed") is None:
+        pytest.skip("deepspeed is not installed")
+    pool.run(4, _leaves, how)

@@ -143,6 +143,7 @@ class ParallelModel(SplitModel):
         vars(self.anatomy.config)[ATTENTION_NAME] = stock
 
     def compiled_block(self, name: str, block: nn.Module, options: dict[str, Any]) -> CompiledLayer:
+        gather_as_one(block)  # or Dynamo would compile ZeRO-3's hooks, again for each module inside
         return CompiledLayer(name, block, options, self.anatomy.config)
 
     def split_plan(self) -> Plan:
