@@ -57,3 +57,25 @@ def set_clipping(engine: Any, norm: float) -> None:
 def is_reduced_by_zero(parameter: Tensor) -> bool:
     """Whether ZeRO-1 or ZeRO-2 has taken it. Those reduce gradients in the order in which backward makes them."""
     return hasattr(parameter, "param_idx_in_group")
+
+
+def zero_optimizer_of(parameter: Tensor) -> Any:
+    """The optimizer of ZeRO-1 or ZeRO-2 whose hook reduces its gradient, or None."""
+    hooks = (parameter._post_accumulate_grad_hooks or {}).values() if is_reduced_by_zero(parameter) else ()
+    own = [hook for hook in hooks if getattr(hook, "__name__", None) == "grad_handling_hook"]
+    return own[-1].__closure__[own[-1].__code__.co_freevars.index("self")].cell_contents if own else None
+
+
+def around_reduction(optimizer: Any, add: Callable[..., None], flush: Callable[[], None]) -> None:
+    """A gradient goes to `add(weight, reduce)` in place of a bucket, and `flush` runs before the last bucket."""
+    reduce, end = (
+        optimizer.reduce_independent_p_g_buckets_and_remove_grads,
+        optimizer.independent_gradient_partition_epilogue,
+    )
+
+    def flush_and_end() -> None:
+        flush()
+        end()
+
+    optimizer.reduce_independent_p_g_buckets_and_remove_grads = lambda p, group: add(p, partial(reduce, p, group))
+    optimizer.independent_gradient_partition_epilogue = flush_and_end

@@ -24,6 +24,7 @@ from seqpar.models.calls import facts
 from seqpar.models.compile import CompiledBlock
 from seqpar.models.origins import Survey
 from seqpar.models.plan import BY_THE_PLAN, Entry, Plan, is_in
+from seqpar.models.reduction import reduce_in_one_order
 from seqpar.models.tensor.runner import with_versions
 from seqpar.models.weights import compare_weights
 from seqpar.parallel.options import Options
@@ -142,6 +143,8 @@ class SplitModel:
             users = sorted(set().union(*share(mesh.sp_group, users)))
         if any(are_new) and mesh.sp_size > 1:
             compare_weights(self.model, mesh.sp_group)
+        if torch.is_grad_enabled():
+            reduce_in_one_order(self.model, self.blocks.values())
         self.ran_whole = None
         with ExitStack() as stack:
             kwargs = stack.enter_context(with_versions(kwargs))

@@ -25,16 +25,24 @@ def _fsdp(model):
     return model, lambda loss: loss.backward(), lambda p: p.grad.full_tensor(), lambda: None
 
 
-def _zero3(model):
+def _zero3(model, stage=3, **more):
     import deepspeed
     from deepspeed.utils import safe_get_full_grad
 
     os.environ.setdefault("LOCAL_RANK", "0")
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    zero = {"stage": 3, "stage3_param_persistence_threshold": 0, "memory_efficient_linear": False}
+    zero = {"stage": stage, "stage3_param_persistence_threshold": 0, "memory_efficient_linear": False} | more
     settings = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
     engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=settings)
     return engine, engine.backward, safe_get_full_grad, engine.destroy
+
+
+def _zero2(model):
+    return _zero3(model, 2, reduce_bucket_size=2000)
+
+
+def _zero1(model):
+    return _zero3(model, 1, reduce_bucket_size=2000, overlap_comm=True)
 
 
 def _ddp(model):
@@ -91,15 +99,15 @@ def _saving(_, engine, setting):
     return model._seqpar.memory_choice.layers[0].checkpoint
 
 
-@pytest.mark.parametrize("engine", [_ddp, _fsdp, _zero3])
-@pytest.mark.parametrize("setting", [Settings(tile_loss=100, tile_layers=100, checkpoint="keep_output"), "auto"])
-@pytest.mark.sample(2)
+@pytest.mark.parametrize("engine", [_zero2, _ddp, _fsdp, _zero3, _zero1])
+@pytest.mark.parametrize("setting", ["auto", Settings(tile_loss=100, tile_layers=100, checkpoint="keep_output")])
+@pytest.mark.sample(3)
 def test_kept_outputs_and_auto_are_exact_under_every_engine(pool, engine, setting):
-    if engine is _zero3 and importlib.util.find_spec("deepspeed") is None:
+    if engine not in (_ddp, _fsdp) and importlib.util.find_spec("deepspeed") is None:
         pytest.skip("deepspeed is not installed")
     first, _, second, _ = pool.run(4, _saving, engine, setting)
     # A replay would gather sharded weights in one group alone.
-    leanest = "two_level" if engine is _ddp else "layers"
+    leanest = "layers" if engine in (_fsdp, _zero3) else "two_level"
     assert (first, second) == (("off", leanest) if setting == "auto" else ("keep_output",) * 2)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from seqpar._compat.deepspeed import is_partitioned
 from seqpar._compat.torch import version_of
 from seqpar._compat.transformers import collected_outputs, is_output_recorder, recordable_outputs
 from seqpar._runtime.changes import Changes
@@ -101,6 +102,8 @@ class Saver:
     def around_part(self, part: nn.Module, verdict: Verdict) -> Changes:
         """A norm after the layers saves memory as the last of them does."""
         changes, is_norm = Changes(), type(part).__name__.endswith("Norm") and verdict.inputs == (Placement(1),)
+        if self.is_auto and is_partitioned(part) and len([*part.parameters()]) > 1:
+            return changes  # tiles in one group alone could swap the gradients that ZeRO-3 sums by their order
         if is_norm and self.choice.layers[-1].tile_layers and verdict.is_tileable and not hooks_inside(part):
             changes.around(part, "forward", self._norm, part)
         return changes
