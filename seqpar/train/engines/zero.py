@@ -14,7 +14,7 @@ from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchChe
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.fp16.loss_scaler import LossScaleConfig, LossScaler
 from deepspeed.runtime.zero.config import ZeroStageEnum
-from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
+from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param, safe_set_local_fp32_param
 from deepspeed.utils.tensor_fragment import fragment_address
 from torch import Tensor, nn
 
@@ -99,7 +99,16 @@ class Zero(Engine):
             for part in weights:
                 for slot, value in part:
                     if slot.get().requires_grad:
-                        safe_set_full_fp32_param(slot.get(), value.to(self.mesh.device))
+                        self._set_master(slot.get(), value)
+
+    def _set_master(self, weight: Tensor, value: Tensor) -> None:
+        if self.stage < 3:
+            safe_set_full_fp32_param(weight, value.to(self.mesh.device))
+            return
+        # DeepSpeed's own cut fails on a weight that does not divide by the ranks.
+        ranks = dist.get_world_size()
+        parts = nn.functional.pad(value.flatten(), (0, -value.numel() % ranks)).view(ranks, -1)
+        safe_set_local_fp32_param(weight, parts[dist.get_rank()].to(self.mesh.device))
 
     def accumulate(self, batch: dict[str, Tensor], scale: float, values: Values = own_loss, *, last: bool) -> Tensor:
         self.engine.set_gradient_accumulation_boundary(last)
