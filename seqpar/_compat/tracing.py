@@ -43,8 +43,8 @@ def _keep_in_order_under_inductor(op: Any) -> None:
         graph = V.graph
         first, before = len(graph.operations), graph.effectful_ops.get(EffectType.ORDERED)
         result = fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
-        for each in graph.operations[first:] if before is not None else ():
-            if getattr(each, "op_overload", None) is op:  # a weak dependency, which keeps no memory alive
+        for each in graph.operations[first:]:
+            if before is not None and getattr(each, "op_overload", None) is op:  # weakly, which keeps no memory alive
                 graph.additional_buffer_deps[each.get_operation_name()].add(before.get_name())
         return result
 
