@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
 
-from seqpar._compat.deepspeed import mark_as_leaf
+from seqpar._compat.deepspeed import is_partitioned, mark_as_leaf
 from seqpar._compat.torch import hook_tables, is_fake, uncompiled, without_gradient_hooks
 from seqpar._runtime.autograd_walk import nodes_behind
 from seqpar._runtime.changes import Changes
@@ -54,7 +54,7 @@ def hooks_inside(module: nn.Module) -> list[Callable[..., Any]]:
 
 def gather_as_one(module: nn.Module) -> None:
     """Ask a ZeRO-3 engine that starts later to gather all the module's weights at once, and hook nothing inside it."""
-    if next(module.children(), None) is not None:
+    if next(module.children(), None) is not None and not is_partitioned(module):
         mark_as_leaf(module)
 
 

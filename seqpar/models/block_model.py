@@ -26,6 +26,7 @@ from seqpar.models.saving import Measured, saver_for
 from seqpar.models.tensor.journal import Journal
 from seqpar.models.tensor.runner import Runner
 from seqpar.models.tensor.split import made_whole
+from seqpar.models.weights import in_step_with_other_groups
 from seqpar.parallel.options import Options
 
 _KINDS = 64
@@ -119,7 +120,7 @@ class BlockModel(SplitModel):
         (mesh, kwargs), modules = start[:2], self.survey.modules
         blocks = self.blocks if mesh.sp_size > 1 else {}
         at_the_end = self.bytes_of_the_loss(kwargs) / mesh.sp_size
-        memory = self.memory
+        memory = in_step_with_other_groups(self.memory, blocks.values(), mesh)
         is_checkpointed = self.model.training and any(self.survey.attributes("gradient_checkpointing"))
         if is_checkpointed and memory.offload and memory.checkpoint == "off" and not isinstance(memory, Auto):
             memory = replace(memory, checkpoint="layers")

@@ -1,7 +1,9 @@
-"""Comparing the ranks' weights. Ranks that differ would each run their own tokens through another model."""
+"""Weights across ranks: whether an engine shards them, and whether the ranks' own copies are the same."""
 
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,8 +13,10 @@ from torch.distributed import ProcessGroup
 from seqpar._compat.torch import hook_tables, in_fake_mode, no_modes
 from seqpar._runtime.agreement import Summary, agree
 from seqpar.errors import SeqparError, SeqparWarning
+from seqpar.memory.settings import Auto, Settings
 from seqpar.mesh import Mesh
 
+S = TypeVar("S", bound=Settings)
 _DIFFER = "Ranks disagree in the model's weights"
 _ENGINES = "torch.distributed", "deepspeed"
 _INTEGERS = {1: torch.int8, 2: torch.int16}
@@ -29,6 +33,15 @@ def is_sharded(module: nn.Module) -> bool:
 def is_shared_with_other_groups(modules: Iterable[nn.Module], mesh: Mesh) -> bool:
     """Return whether a call that one group made alone would wait for other groups to gather these modules' weights."""
     return dist.get_world_size() != mesh.sp_size and any(map(is_sharded, modules))
+
+
+def in_step_with_other_groups(memory: S, blocks: Iterable[nn.Module], mesh: Mesh) -> S:
+    """A recomputation gathers again what is sharded inside a block, so "auto" may not choose it for one group alone."""
+    if not isinstance(memory, Auto) or "checkpoint" in memory.given:
+        return memory
+    if not is_shared_with_other_groups((x for block in blocks for x in block.modules() if x is not block), mesh):
+        return memory
+    return replace(memory, checkpoint="layers", given=(*memory.given, "checkpoint"))
 
 
 def compare_weights(model: nn.Module, group: ProcessGroup) -> None:

@@ -15,7 +15,9 @@ import seqpar
 from seqpar.memory import Settings
 from seqpar.memory.tiles import gather_as_one
 from seqpar.models.verify import verdicts
+from seqpar.tools.check.whole_inputs import two_sequences
 from tests.integrations.families import VOCAB, build, text
+from tests.models import test_encoder_decoders
 
 
 def _fsdp(model):
@@ -150,3 +152,32 @@ def test_a_module_that_zero3_gathers_as_one_learns_after_frozen_embeddings_and_w
     if importlib.util.find_spec("deepspeed") is None:
         pytest.skip("deepspeed is not installed")
     pool.run(4, _leaves, how)
+
+
+def _gathered_inside(_, family):
+    """Left to itself, "auto" would keep all in one group, and recompute in the other."""
+    mesh = seqpar.init(sp=2)
+    if family == "T5":
+        stock = test_encoder_decoders.build(family).float().train()
+        batches = [two_sequences(stock, length, True) for length in (20, 300)]
+    else:
+        stock, batches = build(family).float().train(), [text(length=30), text(length=1500, rows=1)]
+    model = copy.deepcopy(stock)
+    run, backward, gradient, close = _zero3(model, stage3_prefetch_bucket_size=0, stage3_max_reuse_distance=0)
+    seqpar.parallelize(model, "auto", memory_limit="2MB")
+    (sum(stock(**batch).loss for batch in batches) / 2).backward()
+    backward(0 * run(**batches[mesh.dp_rank]).loss)  # in which blocks are measured
+    run.optimizer.param_groups[0]["lr"] = 0
+    run.step()
+    backward(run(**batches[mesh.dp_rank]).loss)
+    for p, whole in zip(model.parameters(), stock.parameters(), strict=True):
+        torch.testing.assert_close(gradient(p), whole.grad, rtol=1e-3, atol=1e-5)
+    close()
+
+
+@pytest.mark.parametrize("family", ["T5", "llama"])
+@pytest.mark.sample(1)
+def test_auto_recomputes_in_all_groups_where_zero3_gathers_inside_the_blocks(pool, family):
+    if importlib.util.find_spec("deepspeed") is None:
+        pytest.skip("deepspeed is not installed")
+    pool.run(4, _gathered_inside, family)

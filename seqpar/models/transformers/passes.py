@@ -53,6 +53,7 @@ from seqpar.models.transformers.towers.passes import TowersPass
 from seqpar.models.verify.footprint import scaled
 from seqpar.models.verify.trace import Tracer
 from seqpar.models.verify.verdicts import Verdict
+from seqpar.models.weights import in_step_with_other_groups
 from seqpar.models.withheld import CACHES
 
 _EMPTY_MODULE = vars(nn.Module())
@@ -260,7 +261,8 @@ class Pass(PackedPass, TowersPass):
         found = replace(found, rows=1) if self.packing is not None and layout is self.packing.layout else found
         if self.mesh.device.type == "cpu":  # a device counts what is in use itself
             found = replace(found, held=self.kept_by_towers)
-        return budget.choice_for(self.memory, found, self.anatomy.model, layout.seq_len, self.mesh)
+        auto = in_step_with_other_groups(self.memory, self.anatomy.layers.values(), self.mesh)
+        return budget.choice_for(auto, found, self.anatomy.model, layout.seq_len, self.mesh)
 
     def _call_part(
         self, name: str, part: nn.Module, own: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any

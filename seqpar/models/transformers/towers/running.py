@@ -23,6 +23,7 @@ from seqpar.models.tensor.split import SplitTensor, placement_of, shard_of
 from seqpar.models.tensor.watch import Watch
 from seqpar.models.transformers.towers import attention
 from seqpar.models.transformers.towers.dealing import documents_in, is_even, spread_of
+from seqpar.models.weights import in_step_with_other_groups
 from seqpar.partition.spread import Spread
 
 
@@ -44,6 +45,7 @@ class Tower:
         if is_checkpointed and memory.offload and memory.checkpoint == "off" and not isinstance(memory, Auto):
             memory = replace(memory, checkpoint="layers")
         names = list(self.blocks) if learns else []
+        memory = in_step_with_other_groups(memory, self.blocks.values(), runner.mesh)
         return saver_for(memory, model, names, {"given": given}, later, runner.mesh, self.measured)
 
     def run(
