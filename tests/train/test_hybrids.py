@@ -22,6 +22,8 @@ def saved(tiny_model, tmp_path):
         # With few heads an indexer's scores tie at zero, and then its picks depend on the padding after a document.
         heads = {"index_n_heads": 32, "indexer_n_heads": 32} if family in INDEXED else {}
         model = build(family, vocab_size=257, vocab_size_per_layer_input=257, **heads)
+        if family == "gemma3n_text":  # rounding moves tokens across its kink, which tests/models checks in float64
+            model.config.activation_sparsity_pattern = [0.0] * model.config.num_hidden_layers
         model.save_pretrained(tmp_path / family)
         return f"model.name={tmp_path / family}"
 
