@@ -26,7 +26,6 @@ from seqpar.models.saving import Measured, saver_for
 from seqpar.models.tensor.journal import Journal
 from seqpar.models.tensor.runner import Runner
 from seqpar.models.tensor.split import made_whole
-from seqpar.models.weights import in_step_with_other_groups
 from seqpar.parallel.options import Options
 
 _KINDS = 64
@@ -120,11 +119,9 @@ class BlockModel(SplitModel):
         (mesh, kwargs), modules = start[:2], self.survey.modules
         blocks = self.blocks if mesh.sp_size > 1 else {}
         at_the_end = self.bytes_of_the_loss(kwargs) / mesh.sp_size
-        memory = in_step_with_other_groups(self.memory, blocks.values(), mesh)
+        memory = self.memory
         is_checkpointed = self.model.training and any(self.survey.attributes("gradient_checkpointing"))
-        if is_checkpointed and memory.offload and memory.checkpoint == "off" and not isinstance(memory, Auto):
-            memory = replace(memory, checkpoint="layers")
-        saver = saver_for(memory, self.model, list(blocks), kwargs, at_the_end, mesh, self._measured)
+        saver = saver_for(memory, self.model, blocks, is_checkpointed, kwargs, at_the_end, mesh, self._measured)
         self.memory_choice = choice = saver.choice if saver else None
         # One mesh serves all blocks, and the first of them is the leanest.
         chunks = memory.head_chunks or (choice and choice.layers[0].head_chunks)

@@ -1,8 +1,8 @@
 """How the blocks of a model on spread tensors save memory. No trace sees them, so "auto" measures them once."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -19,6 +19,7 @@ from seqpar.memory.room import choose
 from seqpar.memory.settings import Auto, Settings
 from seqpar.mesh import Mesh
 from seqpar.models.arguments import tensors_in
+from seqpar.models.weights import in_step_with_other_groups
 
 # In units of a block's input: its q, k and v, the outputs of self and cross attention, and the inside of its MLP.
 _QKV, _OUT, _LARGEST = 3, 2, 4
@@ -86,14 +87,18 @@ class BlockSaver:
 def saver_for(
     asked: Settings,
     model: nn.Module,
-    names: Sequence[str],
+    blocks: Mapping[str, nn.Module],
+    is_checkpointed: bool,
     kwargs: dict[str, Any],
     at_the_end: float,
     mesh: Mesh,
     known: dict[Hashable, Measured],
 ) -> BlockSaver | None:
     """All ranks of the group call this. `known` holds the model's measurements, by the kind of call."""
-    is_auto = isinstance(asked, Auto)
+    asked = in_step_with_other_groups(asked, blocks.values(), mesh)
+    is_auto, names = isinstance(asked, Auto), list(blocks)
+    if is_checkpointed and asked.offload and asked.checkpoint == "off" and not is_auto:
+        asked = replace(asked, checkpoint="layers")
     if not (names and torch.is_grad_enabled() and (is_auto or asked.checkpoint != "off" or asked.offload)):
         return None
     if not isinstance(asked, Auto) or "checkpoint" in asked.given:

@@ -51,6 +51,17 @@ def _ddp(model):
     return DistributedDataParallel(model), lambda loss: loss.backward(), lambda p: p.grad, lambda: None
 
 
+def _require(engine):
+    if engine not in (_ddp, _fsdp) and importlib.util.find_spec("deepspeed") is None:
+        pytest.skip("deepspeed is not installed")
+
+
+def _assert_stock_gradients(model, stock, gradient):
+    for p, whole in zip(model.parameters(), stock.parameters(), strict=True):
+        if whole.requires_grad:
+            torch.testing.assert_close(gradient(p), whole.grad, rtol=1e-3, atol=1e-5)
+
+
 def _compare(_, shard, shard_first):
     mesh, ids = seqpar.init(sp=2), torch.randint(VOCAB, (2, 11))
     stock, model = build("llama").float().train(), build("llama").float().train()
@@ -63,8 +74,7 @@ def _compare(_, shard, shard_first):
     stock(ids, labels=ids).loss.backward()
     mine = ids[mesh.dp_rank, None]
     backward(run(input_ids=mine, labels=mine).loss)
-    for p, expected in zip(model.parameters(), stock.parameters(), strict=True):
-        torch.testing.assert_close(gradient(p), expected.grad, rtol=1e-3, atol=1e-5)
+    _assert_stock_gradients(model, stock, gradient)
     with mock.patch.object(verdicts, "trace", side_effect=AssertionError):  # what an engine does is no change
         backward(run(input_ids=mine, labels=mine).loss)
     plan = seqpar.explain(model, quiet=True)
@@ -77,8 +87,7 @@ def _compare(_, shard, shard_first):
 @pytest.mark.parametrize("shard", [_fsdp, _zero3])
 @pytest.mark.sample(1)
 def test_sharded_weights_get_the_gradient_of_one_process_and_the_fastest_split(pool, shard, shard_first):
-    if shard is _zero3 and importlib.util.find_spec("deepspeed") is None:
-        pytest.skip("deepspeed is not installed")
+    _require(shard)
     pool.run(4, _compare, shard, shard_first)
 
 
@@ -95,8 +104,7 @@ def _saving(_, engine, setting):
     loss = run(**batches[mesh.dp_rank]).loss
     torch.testing.assert_close(loss, expected[mesh.dp_rank])
     backward(loss)
-    for p, whole in zip(model.parameters(), stock.parameters(), strict=True):
-        torch.testing.assert_close(gradient(p), whole.grad, rtol=1e-3, atol=1e-5)
+    _assert_stock_gradients(model, stock, gradient)
     close()
     return model._seqpar.memory_choice.layers[0].checkpoint
 
@@ -105,8 +113,7 @@ def _saving(_, engine, setting):
 @pytest.mark.parametrize("setting", ["auto", Settings(tile_loss=100, tile_layers=100, checkpoint="keep_output")])
 @pytest.mark.sample(3)
 def test_kept_outputs_and_auto_are_exact_under_every_engine(pool, engine, setting):
-    if engine not in (_ddp, _fsdp) and importlib.util.find_spec("deepspeed") is None:
-        pytest.skip("deepspeed is not installed")
+    _require(engine)
     first, _, second, _ = pool.run(4, _saving, engine, setting)
     # A replay would gather sharded weights in one group alone.
     leanest = "layers" if engine in (_fsdp, _zero3) else "two_level"
@@ -141,16 +148,13 @@ def _leaves(_, how):
     expected, got = stock(**given), run(**{name: x[mesh.dp_rank, None] for name, x in given.items()})
     getattr(expected, "loss", expected).backward()
     backward(getattr(got, "loss", got))
-    for p, expected in zip(model.parameters(), stock.parameters(), strict=True):
-        if p.requires_grad:
-            torch.testing.assert_close(gradient(p), expected.grad, rtol=1e-3, atol=1e-5)
+    _assert_stock_gradients(model, stock, gradient)
     close()
 
 
 @pytest.mark.parametrize("how", ["tiled", "by name", pytest.param("compiled", marks=pytest.mark.slow)])
 def test_a_module_that_zero3_gathers_as_one_learns_after_frozen_embeddings_and_when_called_by_name(pool, how):
-    if importlib.util.find_spec("deepspeed") is None:
-        pytest.skip("deepspeed is not installed")
+    _require(_zero3)
     pool.run(4, _leaves, how)
 
 
@@ -170,14 +174,12 @@ def _gathered_inside(_, family):
     run.optimizer.param_groups[0]["lr"] = 0
     run.step()
     backward(run(**batches[mesh.dp_rank]).loss)
-    for p, whole in zip(model.parameters(), stock.parameters(), strict=True):
-        torch.testing.assert_close(gradient(p), whole.grad, rtol=1e-3, atol=1e-5)
+    _assert_stock_gradients(model, stock, gradient)
     close()
 
 
 @pytest.mark.parametrize("family", ["T5", "llama"])
 @pytest.mark.sample(1)
 def test_auto_recomputes_in_all_groups_where_zero3_gathers_inside_the_blocks(pool, family):
-    if importlib.util.find_spec("deepspeed") is None:
-        pytest.skip("deepspeed is not installed")
+    _require(_zero3)
     pool.run(4, _gathered_inside, family)

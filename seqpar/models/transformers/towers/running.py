@@ -11,7 +11,7 @@ from seqpar._compat.transformers import ATTENTION_NAME, CHECKPOINT_FUNCTION
 from seqpar._runtime.changes import Changes
 from seqpar._runtime.resuming import CallNodes, autograd_state
 from seqpar.layout import Layout, dealt_out
-from seqpar.memory.settings import Auto, Settings
+from seqpar.memory.settings import Settings
 from seqpar.models.arguments import mapped, tensors_in
 from seqpar.models.blocks import BlockPass, blocks_in, call_as_styled, call_together
 from seqpar.models.placement import Placement
@@ -23,7 +23,6 @@ from seqpar.models.tensor.split import SplitTensor, placement_of, shard_of
 from seqpar.models.tensor.watch import Watch
 from seqpar.models.transformers.towers import attention
 from seqpar.models.transformers.towers.dealing import documents_in, is_even, spread_of
-from seqpar.models.weights import in_step_with_other_groups
 from seqpar.partition.spread import Spread
 
 
@@ -42,11 +41,8 @@ class Tower:
         """`later` are the bytes that the text needs at the least."""
         learns = any(x.requires_grad for x in (*tensors_in(given), *self.module.parameters()))
         is_checkpointed = any(x.training and vars(x).get("gradient_checkpointing") for x in self.blocks.values())
-        if is_checkpointed and memory.offload and memory.checkpoint == "off" and not isinstance(memory, Auto):
-            memory = replace(memory, checkpoint="layers")
-        names = list(self.blocks) if learns else []
-        memory = in_step_with_other_groups(memory, self.blocks.values(), runner.mesh)
-        return saver_for(memory, model, names, {"given": given}, later, runner.mesh, self.measured)
+        blocks = self.blocks if learns else {}
+        return saver_for(memory, model, blocks, is_checkpointed, {"given": given}, later, runner.mesh, self.measured)
 
     def run(
         self,
